@@ -1,0 +1,1 @@
+"""Benchmark cases and timing."""

@@ -1,0 +1,39 @@
+"""The two skip rules and their sizes. Stored thresholds are valid for these sizes only."""
+
+from enum import StrEnum
+
+BLOCK_ROWS = 128
+"""Queries of a prefill chunk that share a tile list, counted from the chunk's start."""
+
+TILE_KEYS = 64
+"""Keys per entry of a tile list, counted from the request's first key."""
+
+LOCAL_KEYS = 128
+"""The `screened` rule keeps at least this many keys before a block, and the first tile."""
+
+QUERY_STRIDE = 8
+"""The `screened` rule weighs tiles by every 8th query of a block..."""
+
+TAIL_BLOCKS = 2
+"""...but by all queries of a chunk's last blocks, since a question sits there."""
+
+PROBE_ROWS = BLOCK_ROWS // QUERY_STRIDE
+"""A probe is the queries of a block that share a remainder modulo QUERY_STRIDE."""
+
+LENGTH_STEP = 256
+"""Thresholds are tabulated every so many visible keys."""
+
+
+class Rule(StrEnum):
+    SCREENED = "screened"
+    BLASST = "blasst"
+
+    @property
+    def tile_span(self) -> int:
+        """List entries per tile of this rule: `blasst` decides on 128 keys at a time."""
+        return 2 if self is Rule.BLASST else 1
+
+
+class Phase(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"

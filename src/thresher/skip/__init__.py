@@ -1,0 +1,1 @@
+"""Skip-softmax attention: screen, list, attend."""

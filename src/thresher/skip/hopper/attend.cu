@@ -1,0 +1,296 @@
+// Exact attention of each (block, head) over its listed tiles.
+//
+// A persistent block of three warpgroups. In the first, one warp claims work and copies Q and K
+// from the pages, and another copies V. The other two own 64 query rows each and take turns on
+// the tensor cores, so one's softmax overlaps the other's products.
+#include "primitives.cuh"
+
+constexpr int TILES_PER_STEP = STEP_KEYS / TILE_KEYS;
+// Lists run newest first and are padded at the front, so the tiles that the causal mask cuts,
+// at most BLOCK_ROWS / TILE_KEYS + 1, lie in the first steps.
+constexpr int MASKED_STEPS = BLOCK_ROWS / STEP_KEYS + 1;
+constexpr int Q_BYTES = BLOCK_ROWS * HEAD_DIM * 2, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
+constexpr int PV_COLUMNS = HEAD_DIM == 64 ? 64 : 128;
+// Named barriers, one of each kind per computing warpgroup.
+constexpr int TURN = 1, GROUP = 3;
+
+struct Params {
+  TensorMap q, k, v;
+  const Block* blocks;
+  const int* num_blocks;
+  const int* page_table;
+  const int* lists;
+  const int* counts;
+  int* next_item;
+  const float* sinks;
+  unsigned short* out;
+  i64 table_stride, out_token_stride, out_head_stride;
+  int first_block, max_blocks, num_q_heads, group, page_size, max_tiles;
+  float scale, cap;  // to base-2 logits: score * scale, or tanh(score * scale) * cap
+};
+
+struct Item {
+  Block block;
+  int head, list, steps, padding;
+  int masked_tiles[MASKED_STEPS * TILES_PER_STEP];
+};
+
+struct Control {
+  Item items[Q_STAGES];
+  Ring<Q_STAGES> q;
+  Ring<K_STAGES> k;
+  Ring<V_STAGES> v;
+};
+
+DEVICE int listed_tile(const Params& p, const Item& item, int entry) {
+  const bool real = entry >= item.padding && entry < item.steps * TILES_PER_STEP;
+  return real ? __ldg(p.lists + (i64)item.list * p.max_tiles + entry - item.padding) : -1;
+}
+
+// Streams an item's K or V. The list is read two steps ahead and the page table one.
+template <int STAGES>
+DEVICE void stream(const Params& p, const Item& item, const TensorMap& map, u32 buffers, Ring<STAGES>& ring, u32& turn) {
+  const int offset = threadIdx.x % (STEP_KEYS / BOX) * BOX, entry = offset / TILE_KEYS;
+  const int* pages = p.page_table + item.block.request * p.table_stride;
+  const int end = item.block.position + item.block.rows, kv_head = item.head / p.group;
+  int tile = listed_tile(p, item, entry + TILES_PER_STEP);
+  Slot slot = locate(pages, p.page_size, listed_tile(p, item, entry) * TILE_KEYS + offset % TILE_KEYS, end);
+  _Pragma("unroll 1") for (int step = 0; step < item.steps; ++step) {
+    const Slot next = locate(pages, p.page_size, tile * TILE_KEYS + offset % TILE_KEYS, end);
+    tile = listed_tile(p, item, entry + (step + 2) * TILES_PER_STEP);
+    copy_keys<STEP_KEYS>(buffers, ring, turn++, map, slot, kv_head);
+    slot = next;
+  }
+}
+
+// Items go by KV head, so that neighbours share L2, then longest block first.
+DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k_buffers) {
+  const int lane = threadIdx.x % 32;
+  const int num_blocks = min(*p.num_blocks - p.first_block, p.max_blocks);
+  int index = blockIdx.x;
+  for (u32 q_turn = 0, turn = 0;; ++q_turn) {
+    Item item = {};
+    if (index < num_blocks * p.num_q_heads) {
+      const int block = num_blocks - 1 - index / p.group % num_blocks;
+      item.head = index / (p.group * num_blocks) * p.group + index % p.group;
+      item.block = p.blocks[p.first_block + block];
+      item.list = block * p.num_q_heads + item.head;
+      const int count = p.counts[item.list];
+      item.steps = (count + TILES_PER_STEP - 1) / TILES_PER_STEP;
+      item.padding = item.steps * TILES_PER_STEP - count;
+    }
+    const int masked_tile = listed_tile(p, item, lane);
+    control.q.wait_empty(q_turn);
+    Item& shared = control.items[q_turn % Q_STAGES];
+    u64& full = control.q.full[q_turn % Q_STAGES];
+    if (lane < MASKED_STEPS * TILES_PER_STEP) shared.masked_tiles[lane] = masked_tile;
+    __syncwarp();
+    if (lane == 0) {
+      shared.block = item.block, shared.head = item.head, shared.list = item.list;
+      shared.steps = item.steps, shared.padding = item.padding;
+      barrier_expect(full, item.steps ? Q_BYTES : 0);
+      if (item.steps) {
+        UNROLL for (int slab = 0; slab < SLABS; ++slab)
+          copy_box(q_buffers + q_turn % Q_STAGES * Q_BYTES + slab * BLOCK_ROWS * ROW_BYTES, p.q, full,
+                   slab * 64, item.block.token, item.head, 0);
+        index = gridDim.x + atomicAdd(p.next_item, 1);
+      }
+    }
+    if (!item.steps) return;
+    stream(p, item, p.k, k_buffers, control.k, turn);
+    index = __shfl_sync(ALL_LANES, index, 0);
+  }
+}
+
+DEVICE void load_v(const Params& p, Control& control, u32 v_buffers) {
+  for (u32 q_turn = 0, turn = 0;; ++q_turn) {
+    control.q.wait_full(q_turn);
+    const Item item = control.items[q_turn % Q_STAGES];
+    if (!item.steps) return;
+    stream(p, item, p.v, v_buffers, control.v, turn);
+    control.q.release(q_turn);
+  }
+}
+
+// A thread's share of two query rows, in the layout of a wgmma accumulator:
+// element i is in row i / 2 % 2 and column i / 4 * 8 + lane % 4 * 2 + i % 2.
+struct Rows {
+  float scores[STEP_KEYS / 2], out[HEAD_DIM / 2];
+  u32 weights[STEP_KEYS / 4];
+  float top[2], sum[2], decay[2];
+
+  DEVICE void start_scores(u32 q_address, u32 k_address) {
+    const u64 q = operand(q_address), k = operand(k_address);
+    pin(scores);
+    mma_begin();
+    UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i)
+      mma<STEP_KEYS>(scores, q + column_step(i, BLOCK_ROWS), k + column_step(i, STEP_KEYS), i > 0);
+    mma_commit();
+  }
+
+  DEVICE void start_values(u32 v_address) {
+    const u64 v = operand(v_address, STEP_KEYS * ROW_BYTES);
+    pin(out);
+    mma_begin();
+    UNROLL for (int i = 0; i < STEP_KEYS / 16; ++i)
+      UNROLL for (int column = 0; column < HEAD_DIM; column += PV_COLUMNS)
+        mma<PV_COLUMNS, 1>(out + column / 2, weights + 4 * i, v + ((column / 64 * STEP_KEYS + 16 * i) * ROW_BYTES >> 4), 1);
+    mma_commit();
+  }
+
+  // `position` is that of the thread's first row; its second is 8 further on.
+  template <bool MASKED>
+  DEVICE void softmax(const Params& p, const int* tiles, int position) {
+    pin(scores);
+    if (SOFTCAP) UNROLL for (int i = 0; i < STEP_KEYS / 2; ++i) scores[i] = tanh_fast(scores[i] * p.scale);
+    const float scale = SOFTCAP ? p.cap : p.scale;
+    if (MASKED) UNROLL for (int t = 0; t < TILES_PER_STEP; ++t) {
+      const int last = tiles[t] < 0 ? -16 : position - tiles[t] * TILE_KEYS - (int)threadIdx.x % 4 * 2;
+      UNROLL for (int i = 0; i < TILE_KEYS / 2; ++i)
+        if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last) scores[t * TILE_KEYS / 2 + i] = -INF;
+    }
+    float shift[2];
+    UNROLL for (int row = 0; row < 2; ++row) {
+      float best = top[row];
+      UNROLL for (int i = 2 * row; i < STEP_KEYS / 2; i += 4) best = fmaxf(best, fmaxf(scores[i], scores[i + 1]));
+      best = quad_max(best);
+      // A row may have seen no key yet.
+      const float base = MASKED && best == -INF ? 0.f : best;
+      decay[row] = exp2_fast((top[row] - base) * scale);
+      sum[row] *= decay[row], top[row] = best, shift[row] = -base * scale;
+    }
+    UNROLL for (int i = 0; i < STEP_KEYS / 2; ++i) {
+      scores[i] = exp2_fast(fmaf(scores[i], scale, shift[i / 2 % 2]));
+      sum[i / 2 % 2] += scores[i];
+    }
+  }
+
+  DEVICE void round_weights() {
+    UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
+  }
+
+  DEVICE void rescale() {
+    pin(out);
+    if (!LAZY_RESCALE || __any_sync(ALL_LANES, decay[0] != 1.f || decay[1] != 1.f))
+      UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) out[i] *= decay[i / 2 % 2];
+  }
+};
+
+// The last box may reach past the last key into slots that hold NaN, and 0 * NaN is NaN.
+DEVICE void clear_stale_values(const Item& item, u32 v_address) {
+  const int end = item.block.position + item.block.rows;
+  const int first = item.padding * TILE_KEYS + end % TILE_KEYS, row = threadIdx.x % 128 / 8;
+  if (row < BOX - end % BOX) UNROLL for (int slab = 0; slab < SLABS; ++slab)
+    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};"
+                 ::"r"(v_address + (slab * STEP_KEYS + first + row) * ROW_BYTES + threadIdx.x % 8 * 16) : "memory");
+  fence_async();
+}
+
+// Each warp passes its 16 rows through their place in Q's buffer, to store whole lines.
+DEVICE void store(const Params& p, const Item& item, Rows& rows, u32 q_address, int first_row) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int row = 0; row < 2; ++row) {
+    float sum = quad_sum(rows.sum[row]);
+    if (p.sinks) sum += exp2_fast(p.sinks[item.head] * 1.44269504f - rows.top[row] * (SOFTCAP ? p.cap : p.scale));
+    const float share = __frcp_rn(sum);
+    const u32 line = q_address + (first_row + 8 * row + lane / 4) * ROW_BYTES + lane % 4 * 4;
+    UNROLL for (int chunk = 0; chunk < HEAD_DIM / 8; ++chunk)
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(line + chunk / 8 * BLOCK_ROWS * ROW_BYTES + (chunk % 8 ^ lane / 4) * 16),
+                   "r"(pack(rows.out[4 * chunk + 2 * row] * share, rows.out[4 * chunk + 2 * row + 1] * share)) : "memory");
+  }
+  __syncwarp();
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const int row = first_row + 4 * i + lane / 8;
+    unsigned short* out = p.out + (item.block.token + row) * p.out_token_stride + item.head * p.out_head_stride;
+    if (row < item.block.rows) UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      uint4 data;
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)
+                   : "r"(q_address + (slab * BLOCK_ROWS + row) * ROW_BYTES + (lane % 8 ^ row % 8) * 16) : "memory");
+      *(uint4*)(out + slab * 64 + lane % 8 * 8) = data;
+    }
+  }
+  fence_async();
+  __syncwarp();
+}
+
+DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buffers, u32 v_buffers, int warpgroup) {
+  const int first_row = warpgroup * 64 + threadIdx.x % 128 / 32 * 16;
+  if (PING_PONG && warpgroup == 1) named_arrive(TURN, 256);
+  for (u32 q_turn = 0, turn = 0;; ++q_turn) {
+    control.q.wait_full(q_turn);
+    const Item& item = control.items[q_turn % Q_STAGES];
+    const int steps = __shfl_sync(ALL_LANES, item.steps, 0);
+    if (!steps) return;
+    const u32 q_address = q_buffers + q_turn % Q_STAGES * Q_BYTES, own_q = q_address + warpgroup * 64 * ROW_BYTES;
+    const int position = item.block.position + first_row + threadIdx.x % 32 / 4;
+    const int end = item.block.position + item.block.rows;
+
+    Rows rows;
+    control.k.wait_full(turn);
+    rows.start_scores(own_q, k_buffers + turn % K_STAGES * STEP_BYTES);
+    rows.top[0] = rows.top[1] = -INF, rows.sum[0] = rows.sum[1] = 0.f;
+    mma_wait<0>();
+    control.k.release(turn);
+    rows.softmax<true>(p, item.masked_tiles, position);
+    rows.round_weights();
+    UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
+    if (end % BOX && item.masked_tiles[item.padding] == end / TILE_KEYS) {
+      control.v.wait_full(turn);
+      clear_stale_values(item, v_buffers + turn % V_STAGES * STEP_BYTES);
+      named_sync(GROUP + warpgroup, 128);
+    }
+
+    // One step's scores and the previous step's values are in flight together.
+    auto advance = [&]<bool MASKED>(int step) {
+      control.k.wait_full(turn + 1);
+      if (PING_PONG) named_sync(TURN + warpgroup, 256);
+      rows.start_scores(own_q, k_buffers + (turn + 1) % K_STAGES * STEP_BYTES);
+      control.v.wait_full(turn);
+      rows.start_values(v_buffers + turn % V_STAGES * STEP_BYTES);
+      if (PING_PONG) named_arrive(TURN + 1 - warpgroup, 256);
+      mma_wait<1>();
+      control.k.release(turn + 1);
+      rows.softmax<MASKED>(p, item.masked_tiles + step * TILES_PER_STEP, position);
+      // Already met, but a loop: without it the assembler lifts the next wait above the softmax.
+      if (SPLIT) pin(rows.scores), control.v.wait_full(turn);
+      mma_wait<0>();
+      control.v.release(turn++);
+      rows.round_weights();
+      rows.rescale();
+    };
+    int step = 1;
+    _Pragma("unroll 1") for (; step < min(steps, MASKED_STEPS); ++step) advance.template operator()<true>(step);
+    _Pragma("unroll 1") for (; step < steps; ++step) advance.template operator()<false>(step);
+
+    control.v.wait_full(turn);
+    rows.start_values(v_buffers + turn % V_STAGES * STEP_BYTES);
+    mma_wait<0>();
+    pin(rows.out);
+    control.v.release(turn++);
+    named_sync(GROUP + warpgroup, 128);
+    store(p, item, rows, q_address, first_row);
+    control.q.release(q_turn);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(384, BLOCKS_PER_SM) attend(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) unsigned char buffers[];
+  constexpr int K_OFFSET = Q_STAGES * Q_BYTES, V_OFFSET = K_OFFSET + K_STAGES * STEP_BYTES;
+  static_assert(sizeof(Control) <= CONTROL_BYTES);
+  Control& control = *(Control*)(buffers + V_OFFSET + V_STAGES * STEP_BYTES);
+  const u32 base = shared_address(buffers);
+  if (threadIdx.x == 0) {
+    control.q.init(9), control.k.init(8), control.v.init(8);
+    fence_async();
+  }
+  __syncthreads();
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(BLOCKS_PER_SM == 1 ? 40 : 32));
+    if (warp == 0) load_q_and_k(p, control, base, base + K_OFFSET);
+    if (warp == 1) load_v(p, control, base + V_OFFSET);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(BLOCKS_PER_SM == 1 ? 232 : 104));
+    compute(p, control, base, base + K_OFFSET, base + V_OFFSET, warp / 4 - 1);
+  }
+}

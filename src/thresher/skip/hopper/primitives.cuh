@@ -1,0 +1,188 @@
+// Hopper's barriers, bulk copies and warpgroup matrix products, as inline PTX.
+// The compiler's command line defines HEAD_DIM, BF16, SOFTCAP and the sizes of skip/rule.py.
+#pragma once
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INF __int_as_float(0x7f800000)
+#if BF16
+#define DTYPE "bf16"
+#else
+#define DTYPE "f16"
+#endif
+
+constexpr u32 ALL_LANES = 0xffffffff;
+// Shared-memory operands are stored as slabs of 64 columns: rows of 128 bytes, swizzled.
+constexpr int SLABS = HEAD_DIM / 64;
+constexpr int ROW_BYTES = 128;
+// Keys per bulk copy. Every page size is a multiple of it, so a copy never straddles pages.
+constexpr int BOX = 16;
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// One row of Plan.blocks.
+struct alignas(16) Block {
+  int request, token, rows, position;
+};
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+DEVICE void barrier_init(u64& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals));
+}
+
+DEVICE void barrier_arrive(u64& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+DEVICE void barrier_expect(u64& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_wait(u64& barrier, int parity) {
+  asm volatile(
+      "{\n.reg .pred done;\nAGAIN:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra AGAIN;\n}" ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
+}
+
+DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// Orders ordinary shared-memory accesses before later ones by the copy engine or tensor cores.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A ring of buffers that one warp fills and others drain. `turn` counts buffers since launch.
+template <int STAGES>
+struct Ring {
+  u64 full[STAGES], empty[STAGES];
+
+  DEVICE void init(int reading_warps) {
+    for (int i = 0; i < STAGES; ++i) barrier_init(full[i], 1), barrier_init(empty[i], reading_warps);
+  }
+  DEVICE void wait_empty(u32 turn) { barrier_wait(empty[turn % STAGES], (turn / STAGES & 1) ^ 1); }
+  DEVICE void wait_full(u32 turn) { barrier_wait(full[turn % STAGES], turn / STAGES & 1); }
+  DEVICE void release(u32 turn) {
+    if (threadIdx.x % 32 == 0) barrier_arrive(empty[turn % STAGES]);
+  }
+};
+
+// Copies a box of a [page, head, row, column] tensor. What lies outside it arrives as zeros.
+DEVICE void copy_box(u32 target, const TensorMap& map, u64& barrier, int column, int row, int head, int page) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target), "l"(&map), "r"(shared_address(&barrier)),
+      "r"(column), "r"(row), "r"(head), "r"(page) : "memory");
+}
+
+// Where BOX keys lie in the cache. Page -1 is outside it and so reads as zeros.
+struct Slot {
+  int page, row;
+};
+
+DEVICE Slot locate(const int* pages, int page_size, int key, int end) {
+  if (key < 0 || key >= end) return {-1, 0};
+  return {__ldg(pages + (u32)key / page_size), (int)((u32)key % page_size)};
+}
+
+// One warp copies KEYS keys: lane i brings box i % BOXES of slab i / BOXES, from its `slot`.
+template <int KEYS, int STAGES>
+DEVICE void copy_keys(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap& map, Slot slot, int head) {
+  constexpr int BOXES = KEYS / BOX, BYTES = KEYS * HEAD_DIM * 2;
+  static_assert(BOXES * SLABS <= 32);
+  const int lane = threadIdx.x % 32;
+  ring.wait_empty(turn);
+  if (lane == 0) barrier_expect(ring.full[turn % STAGES], BYTES);
+  __syncwarp();
+  if (lane < BOXES * SLABS)
+    copy_box(buffers + turn % STAGES * BYTES + lane * BOX * ROW_BYTES, map, ring.full[turn % STAGES],
+             lane / BOXES * 64, slot.row, head, slot.page);
+  __syncwarp();
+}
+
+// Describes a swizzled operand. `slab_bytes` matters only when its columns span several slabs.
+DEVICE u64 operand(u32 address, int slab_bytes = 16) {
+  return (u64)(address >> 4 | (u32)slab_bytes >> 4 << 16) | (u64)(1024 >> 4 | 1u << 30) << 32;
+}
+
+// What to add to an operand of `rows` rows to reach its columns 16 * step and on.
+DEVICE constexpr u64 column_step(int step, int rows) { return (step / 4 * rows * ROW_BYTES + step % 4 * 32) >> 4; }
+
+DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving uses of an accumulator across the asynchronous product.
+template <int N>
+DEVICE void pin(float (&values)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+#define ACC4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define ACC16(d, i) ACC4(d, i), ACC4(d, i + 4), ACC4(d, i + 8), ACC4(d, i + 12)
+#define ACC32(d, i) ACC16(d, i), ACC16(d, i + 16)
+#define LOW32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define HIGH32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA(n, add) \
+  "{\n.reg .pred add;\nsetp.ne.b32 add, " add ", 0;\nwgmma.mma_async.sync.aligned.m64n" #n "k16.f32." DTYPE "." DTYPE
+
+// d[64, N] (+)= a[64, 16] b[N, 16]^T, with both operands in shared memory.
+template <int N>
+DEVICE void mma(float* d, u64 a, u64 b, int add) {
+  if constexpr (N == 64)
+    asm volatile(WGMMA(64, "%34") " {" LOW32 "}, %32, %33, add, 1, 1, 0, 0;\n}"
+                 : ACC32(d, 0) : "l"(a), "l"(b), "r"(add));
+  else
+    asm volatile(WGMMA(128, "%66") " {" LOW32 "," HIGH32 "}, %64, %65, add, 1, 1, 0, 0;\n}"
+                 : ACC32(d, 0), ACC32(d, 32) : "l"(a), "l"(b), "r"(add));
+}
+
+// The same with a in registers. Under TRANSPOSE, b is stored as [16, N].
+template <int N, int TRANSPOSE>
+DEVICE void mma(float* d, const u32* a, u64 b, int add) {
+  if constexpr (N == 64)
+    asm volatile(WGMMA(64, "%37") " {" LOW32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, %38;\n}"
+                 : ACC32(d, 0)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(TRANSPOSE));
+  else
+    asm volatile(WGMMA(128, "%69") " {" LOW32 "," HIGH32 "}, {%64,%65,%66,%67}, %68, add, 1, 1, %70;\n}"
+                 : ACC32(d, 0), ACC32(d, 32)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(TRANSPOSE));
+}
+
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." DTYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float tanh_fast(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The four lanes of a quad hold the same two rows of an accumulator.
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}

@@ -1,0 +1,116 @@
+"""Device functions that the Triton kernels share."""
+
+import triton
+import triton.language as tl
+
+from thresher.policy import rule
+
+BLOCK_ROWS = tl.constexpr(rule.BLOCK_ROWS)
+TILE_KEYS = tl.constexpr(rule.TILE_KEYS)
+LOCAL_KEYS = tl.constexpr(rule.LOCAL_KEYS)
+QUERY_STRIDE = tl.constexpr(rule.QUERY_STRIDE)
+TAIL_BLOCKS = tl.constexpr(rule.TAIL_BLOCKS)
+PROBE_ROWS = tl.constexpr(rule.PROBE_ROWS)
+LENGTH_STEP = tl.constexpr(rule.LENGTH_STEP)
+INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def load_block(blocks: tl.tensor, block: tl.tensor) -> tl.tuple:
+    """(request, first token, rows, first position) from Plan.blocks."""
+    row = blocks + block * 4
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+
+
+@triton.jit
+def first_local_tile(position: tl.tensor) -> tl.tensor:
+    """The `screened` rule keeps this tile and all later ones for a block at `position`."""
+    return tl.maximum(position - LOCAL_KEYS, 0) // TILE_KEYS
+
+
+@triton.jit
+def query_offsets(
+    strides: tl.tuple, tokens: tl.tensor, heads: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    rows = tokens.to(tl.int64) * strides[0] + heads.to(tl.int64) * strides[1]
+    return rows[:, None] + tl.arange(0, HEAD_DIM)[None, :]
+
+
+@triton.jit
+def load_tile(
+    cache: tl.tensor,
+    strides: tl.tuple,
+    pages: tl.tensor,
+    kv_head: tl.tensor,
+    keys: tl.tensor,
+    end: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Rows `keys` of K or V. Rows from `end` on, where a slot may hold NaN, read as zeros.
+
+    `end` is None where every key is known to exist. PAGE_SIZE 0 means one page per request.
+    """
+    if PAGE_SIZE == 0:
+        page, row = tl.load(pages), keys
+    elif end is None:
+        page, row = tl.load(pages + keys // PAGE_SIZE), keys % PAGE_SIZE
+    else:
+        page, row = tl.load(pages + keys // PAGE_SIZE, keys < end, 0), keys % PAGE_SIZE
+    rows = page.to(tl.int64) * strides[0] + row.to(tl.int64) * strides[1]
+    start = cache + kv_head.to(tl.int64) * strides[2]
+    pointers = start + rows[:, None] + tl.arange(0, HEAD_DIM)[None, :]
+    return tl.load(pointers) if end is None else tl.load(pointers, (keys < end)[:, None], 0.0)
+
+
+@triton.jit
+def head_scale(scales: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    """An FP8 cache's scale, or 1 where `scales` is None."""
+    return 1.0 if scales is None else tl.load(scales + kv_head)
+
+
+@triton.jit
+def to_logits(scores: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Base-2 logits; see Scoring.base2. `cap` is None without a soft cap."""
+    if cap is None:
+        return scores * scale
+    else:
+        return cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E * scale)) + 1)
+
+
+@triton.jit
+def load_thresholds(
+    table: tl.tensor,
+    table_rows: tl.tensor,
+    num_q_heads: tl.tensor,
+    heads: tl.tensor,
+    visible: tl.tensor,
+    kv_len: tl.tensor,
+    PER_KEY: tl.constexpr,
+) -> tl.tensor:
+    """See Thresholds.at."""
+    row = tl.minimum(visible // LENGTH_STEP, table_rows - 1)
+    entries = tl.load(table + row * num_q_heads + heads)
+    return tl.where(entries < kv_len, entries / kv_len, 0.0) if PER_KEY else entries
+
+
+@triton.jit
+def accumulate(
+    logits: tl.tensor, v: tl.tensor, top: tl.tensor, total: tl.tensor, out: tl.tensor
+) -> tl.tuple:
+    """One step of the online softmax. A row may have seen no key yet."""
+    new_top = tl.maximum(top, tl.max(logits, 1))
+    base = tl.where(new_top == -INF, 0.0, new_top)
+    weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(top - base)
+    out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
+    return new_top, total * decay + tl.sum(weights, 1), out
+
+
+@triton.jit
+def normalise(
+    out: tl.tensor, top: tl.tensor, total: tl.tensor, sinks: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads) * LOG2_E - top)
+    return out / total[:, None]

@@ -1,0 +1,79 @@
+"""What one attention call needs besides its tensors."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from thresher.paging.batch import Request
+from thresher.policy.rule import LENGTH_STEP, Phase, Rule
+
+LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How scores become softmax logits."""
+
+    scale: float
+    softcap: float = 0.0
+    sinks: Tensor | None = None  # [num_q_heads] float32, logits that only add to the denominator
+
+    @property
+    def base2(self) -> tuple[float, float]:
+        """(a, b): a base-2 logit is `score * a`, or under a soft cap `tanh(score * a) * b`."""
+        if self.softcap:
+            return self.scale / self.softcap, self.softcap * LOG2_E
+        return self.scale * LOG2_E, 0.0
+
+    def logits(self, q: Tensor, k: Tensor) -> Tensor:
+        """Natural-log logits of `q` `[..., rows, head_dim]` against `k` `[..., keys, head_dim]`."""
+        logits = (q * self.scale) @ k.mT
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """A tile is skipped when its weight is under its head's threshold; 0 skips nothing.
+
+    `table` is float32 `[rows, num_q_heads]`. Row i holds for i * LENGTH_STEP visible keys and on,
+    the last row for all greater lengths. Under `per_key` it holds ModelOpt's scale factors: the
+    threshold is the entry over the request's length, and 0 where that would reach 1.
+    """
+
+    table: Tensor
+    per_key: bool = False
+
+    def at(self, visible: int, kv_len: int) -> Tensor:
+        """Each head's threshold for queries that see `visible` of a request's `kv_len` keys."""
+        row = self.table[min(visible // LENGTH_STEP, len(self.table) - 1)]
+        return torch.where(row < kv_len, row / kv_len, 0.0) if self.per_key else row
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """One layer's rule and thresholds. A phase without thresholds is attended to in full."""
+
+    rule: Rule = Rule.SCREENED
+    prefill: Thresholds | None = None
+    decode: Thresholds | None = None
+
+    def of(self, phase: Phase) -> Thresholds | None:
+        return self.prefill if phase is Phase.PREFILL else self.decode
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Which requests our kernels take. The rest are left to the engine's dense kernel."""
+
+    max_decode_rows: int = 1
+    min_prefill_rows: int = 0
+    min_prefill_len: int = 0
+    min_decode_len: int = 0
+
+    def phase(self, request: Request) -> Phase | None:
+        if request.q_len <= self.max_decode_rows:
+            return Phase.DECODE if request.kv_len >= self.min_decode_len else None
+        taken = request.q_len >= self.min_prefill_rows and request.kv_len >= self.min_prefill_len
+        return Phase.PREFILL if taken else None

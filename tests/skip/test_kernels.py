@@ -1,0 +1,181 @@
+"""Every kernel against the reference: compiled on a GPU, in Triton's interpreter without one."""
+
+from dataclasses import replace
+
+import oracles
+import pytest
+import torch
+
+from thresher.paging.cache import PagedKV
+from thresher.perf.cases import planted
+from thresher.policy.rule import Phase, Rule
+from thresher.skip import reference
+from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
+from thresher.skip.stats import TileStats
+
+pytest.importorskip("triton")
+from thresher.skip import device
+from thresher.skip.kernels import listing, plan
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+# Chunks that start and end off every boundary, decode rows, and requests that only pad.
+MIXED = [(1, 1100), (300, 811), (0, 0), (1, 1), (129, 129), (1, 577), (7, 700)]
+LONG = [(1, 9000), (1531, 9777), (1, 130), (4097, 4097), (255, 5000), (0, 0)]
+
+
+def shape(q_heads, kv_heads, head_dim, page_size, dtype, lengths, *, gpu=True, **more):
+    options = {"num_q_heads": q_heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
+    options |= {"page_size": page_size, "dtype": dtype, "lengths": lengths, **more}
+    name = f"{q_heads}q-{kv_heads}kv-d{head_dim}-page{page_size}-{str(dtype)[6:]}"
+    return pytest.param(options, id=name, marks=[pytest.mark.gpu] * gpu)
+
+
+SHAPES = [
+    shape(3, 1, 64, 48, torch.float16, MIXED, gpu=False),
+    shape(2, 2, 128, 16, torch.float16, MIXED[:4], gpu=False, heads_first=True),
+    shape(32, 8, 128, 16, torch.bfloat16, LONG),
+    shape(16, 4, 64, 1040, torch.bfloat16, LONG, heads_first=True),
+    shape(8, 1, 256, 32, torch.bfloat16, LONG),
+    shape(40, 2, 64, 16, torch.float16, MIXED),
+]
+SMALL = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 64, "dtype": torch.float16}
+
+
+@pytest.fixture(params=["triton", pytest.param("hopper", marks=pytest.mark.gpu)])
+def kernels(request, monkeypatch):
+    if request.param == "triton":
+        monkeypatch.setattr(device, "is_hopper", lambda _: False)
+    elif not device.is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+
+
+def make_call(problem, scoring=None, routing=None):
+    scoring = scoring or Scoring(problem.q.shape[-1] ** -0.5)
+    return device.planned(problem.q, problem.kv, problem.batch, scoring, routing or Routing())
+
+
+def skipping_at(rule, heads, value=1e-3):
+    thresholds = Thresholds(torch.full((1, heads), value, device=DEVICE))
+    return Skipping(rule, thresholds, thresholds)
+
+
+def assert_matches_reference(call, skipping):
+    """Returns the output and the counts. Rows that no kernel owns must stay untouched."""
+    out, stats = torch.full_like(call.q, 7.0), TileStats()
+    expected, expected_stats = out.float(), TileStats()
+    device.attend(call, out, skipping, stats)
+    options = {"skipping": skipping, "scoring": call.scoring, "routing": call.plan.routing}
+    reference.attend(call.q, call.kv, call.batch, expected, **options, stats=expected_stats)
+    assert oracles.row_error(out, expected) < 1.5 * torch.finfo(out.dtype).eps
+    assert [stats.tiles(p) for p in Phase] == [expected_stats.tiles(p) for p in Phase]
+    return out, stats
+
+
+@pytest.mark.parametrize("options", SHAPES)
+def test_with_skipping_off_error_is_within_twice_pytorchs(options, kernels):
+    problem = planted(**options, device=DEVICE)
+    out = torch.full_like(problem.q, torch.nan)
+    device.attend(make_call(problem), out, Skipping())
+    exact, rounded = oracles.dense(problem), oracles.dense(problem, problem.q.dtype)
+    assert oracles.row_error(out, exact) <= 2 * oracles.row_error(rounded, exact)
+    assert (out - exact).abs().max() <= 2 * (rounded - exact).abs().max()
+
+
+@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("options", SHAPES)
+def test_planted_tiles_are_skipped(options, rule, kernels):
+    problem = planted(**options, sparsity=0.7, device=DEVICE)
+    out, stats = assert_matches_reference(make_call(problem), skipping_at(rule, problem.q.shape[1]))
+    assert stats.sparsity_of("prefill") > 0.1
+    assert stats.sparsity_of("decode") > 0.1
+    assert oracles.row_error(out, oracles.dense(problem)) < 1.5 * torch.finfo(out.dtype).eps
+
+
+@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("options", SHAPES)
+def test_weights_and_lists_match_but_for_ties(options, rule, kernels):
+    problem = planted(**options, device=DEVICE, seed=1)
+    call = make_call(problem, Scoring(0.4))
+    weights = device.screen(call, rule)
+    expected = reference.screen(
+        problem.q,
+        problem.kv,
+        problem.batch,
+        rule=rule,
+        scoring=call.scoring,
+        routing=Routing(),
+        max_tiles=call.plan.capacity.max_tiles,
+    )
+    for phase in Phase:
+        torch.testing.assert_close(weights[phase], expected[phase], rtol=1e-3, atol=1e-30)
+
+    # The median weight splits the tiles in half, the hardest threshold to agree on.
+    expected = expected[Phase.PREFILL]
+    bar = expected[expected.isfinite() & (expected > 0)].median()
+    thresholds = skipping_at(rule, call.num_q_heads, float(bar)).prefill
+    listing.make_lists(call, 0, len(expected), rule, thresholds, None)
+    lists, counts = call.plan.lists[: len(expected)].long(), call.plan.counts[: len(expected)]
+    used = torch.arange(lists.shape[-1], device=DEVICE) < counts[..., None]
+    assert (lists[..., :-1] > lists[..., 1:])[used[..., 1:]].all()
+    listed = torch.zeros_like(lists).scatter_add_(-1, lists * used, used.long())
+    clear = (expected / bar - 1).abs() > 2e-3
+    assert torch.equal(listed[clear], (expected >= bar).long()[clear])
+
+
+@pytest.mark.parametrize("rule", Rule)
+def test_soft_cap_and_sinks(rule, kernels):
+    problem = planted([(270, 700), (1, 600)], sparsity=0.6, **SMALL, device=DEVICE)
+    sinks = torch.tensor([-3.0, 0.0, 5.0, 8.0], device=DEVICE)
+    call = make_call(problem, Scoring(0.125, softcap=30.0, sinks=sinks))
+    out, stats = assert_matches_reference(call, skipping_at(rule, 4))
+    assert stats.sparsity > 0.2
+    assert oracles.row_error(out, oracles.dense(problem, softcap=30.0, sinks=sinks)) < 2e-3
+
+
+@pytest.mark.parametrize("rule", Rule)
+def test_fp8_cache_with_scales_per_head(rule):
+    problem = planted([(270, 700), (1, 600)], sparsity=0.6, **SMALL, device=DEVICE)
+    k_scale, v_scale = torch.tensor([[0.5, 0.1], [0.03, 2.0]], device=DEVICE)
+    k = (problem.kv.k / k_scale[:, None]).to(torch.float8_e4m3fn)
+    v = (problem.kv.v / v_scale[:, None]).to(torch.float8_e4m3fn)
+    call = make_call(replace(problem, kv=PagedKV(k, v, k_scale, v_scale)))
+    out, stats = assert_matches_reference(call, skipping_at(rule, 4))
+    assert stats.sparsity > 0.2
+    assert oracles.row_error(out, oracles.dense(problem)) < 0.15
+
+
+@pytest.mark.parametrize("rule", Rule)
+def test_routing_takes_speculative_rows_and_leaves_short_requests(rule, kernels):
+    lengths = [(3, 1025), (1, 100), (2, 900), (40, 900), (200, 200), (130, 640)]
+    problem = planted(lengths, sparsity=0.6, **SMALL, device=DEVICE)
+    routing = Routing(3, min_prefill_rows=128, min_prefill_len=512, min_decode_len=512)
+    call = make_call(problem, routing=routing)
+    _, stats = assert_matches_reference(call, skipping_at(rule, 4))
+    assert stats.sparsity_of("decode") > 0.3
+    assert call.plan.dense_kv_lens[:6].tolist() == [0, 100, 0, 900, 200, 0]
+
+
+@pytest.mark.parametrize("per_key", [False, True])
+def test_thresholds_follow_head_and_length(per_key, kernels):
+    problem = planted([(400, 900), (1, 500), (1, 1000)], sparsity=0.7, **SMALL, device=DEVICE)
+    # Heads 2 and 3 never skip. The others do from 768 keys on, or past 600 under `per_key`.
+    table = torch.zeros(1 if per_key else 4, 4, device=DEVICE)
+    table[-1, :2] = 600 if per_key else 1e-3
+    thresholds = Thresholds(table, per_key)
+    rule = Rule.BLASST if per_key else Rule.SCREENED
+    _, stats = assert_matches_reference(make_call(problem), Skipping(rule, thresholds, thresholds))
+    assert 0.1 < stats.sparsity < 0.4
+
+
+def test_a_batch_larger_than_the_scratch_goes_in_passes(monkeypatch, kernels):
+    monkeypatch.setattr(plan, "PREFILL_SCRATCH_BYTES", 1000)
+    problem = planted([(390, 900), (140, 600)], sparsity=0.7, **SMALL, device=DEVICE)
+    call = make_call(problem)
+    assert call.plan.pass_blocks == 1
+    assert_matches_reference(call, skipping_at(Rule.SCREENED, 4))
+
+
+def test_a_contiguous_cache_is_one_page_of_any_size(kernels):
+    problem = planted([(200, 777), (1, 650)], sparsity=0.7, **SMALL, page_size=777, device=DEVICE)
+    assert_matches_reference(make_call(problem), skipping_at(Rule.SCREENED, 4))
