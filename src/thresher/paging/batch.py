@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thresher.errors import ThresherError
+from thresher.integers import cdiv
 from thresher.paging.cache import PAGE_MULTIPLE, PagedKV
 
 
@@ -70,6 +71,6 @@ class RaggedBatch:
                 f"kv_lens[{number}] is {kv_len}: it must include the request's {q_len} new tokens "
                 f"and fit its {capacity} page slots"
             )
-        pages = self.page_table[number, : -(-kv_len // kv.page_size)]
+        pages = self.page_table[number, : cdiv(kv_len, kv.page_size)]
         if pages.min() < 0 or pages.max() >= len(kv.k):
             raise ThresherError(f"page_table[{number}] names a page outside the {len(kv.k)} pages")

@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from thresher.integers import cdiv
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 
@@ -43,7 +44,7 @@ def paged(
     tokens first or `heads_first`. Unused slots, and the page that pads the table, hold NaN.
     """
     _, num_kv_heads, width = keys_and_values[0].shape
-    counts = [-(-len(rows) // page_size) for rows in keys_and_values]
+    counts = [cdiv(len(rows), page_size) for rows in keys_and_values]
     shape = (num_kv_heads, page_size) if heads_first else (page_size, num_kv_heads)
     cache = q.new_full((sum(counts) + 1, *shape, width), torch.nan)
     cache = cache.transpose(1, 2) if heads_first else cache
@@ -76,7 +77,7 @@ def planted(
 ) -> Problem:
     """Gaussian requests of (new tokens, all tokens), for the default softmax scale.
 
-    Per KV head, each run of 128 keys but the first is negligible with probability `sparsity`.
+    Per KV head, a random share `sparsity` of the runs of 128 keys is negligible, never the first.
     """
     generator = torch.Generator(device).manual_seed(seed)
     size = (PLANTED_GAP * head_dim**0.5) ** 0.5
@@ -88,8 +89,9 @@ def planted(
     for _, kv_len in lengths:
         shape = kv_len, num_kv_heads, 2 * head_dim
         rows = torch.randn(shape, generator=generator, dtype=dtype, device=device)
-        runs = -(-kv_len // PLANTED_KEYS)
-        cold = torch.rand(runs, num_kv_heads, generator=generator, device=device) < sparsity
+        runs = cdiv(kv_len, PLANTED_KEYS)
+        draws = torch.rand(runs, num_kv_heads, generator=generator, device=device)
+        cold = (draws.argsort(0) + 0.5) < sparsity * runs
         cold[:1] = False
         rows[..., 0] = cold.repeat_interleave(PLANTED_KEYS, 0)[:kv_len] * -size
         requests.append(rows)

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from thresher.integers import cdiv
+
 BLOCK_ROWS = 128
 """Queries of a prefill chunk that share a tile list, counted from the chunk's start."""
 
@@ -22,6 +24,11 @@ PROBE_ROWS = BLOCK_ROWS // QUERY_STRIDE
 
 LENGTH_STEP = 256
 """Thresholds are tabulated every so many visible keys."""
+
+
+def max_tiles(max_kv_len: int) -> int:
+    """The width of a table of tiles: even, so that it holds whole `blasst` tiles."""
+    return cdiv(max_kv_len, 2 * TILE_KEYS) * 2
 
 
 class Rule(StrEnum):

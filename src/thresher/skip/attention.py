@@ -8,7 +8,7 @@ from torch import Tensor
 from thresher.errors import ThresherError
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
-from thresher.policy.rule import TILE_KEYS, Phase, Rule
+from thresher.policy.rule import Phase, Rule, max_tiles
 from thresher.skip import reference
 from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
 from thresher.skip.stats import TileStats
@@ -58,9 +58,9 @@ def screen(
 ) -> dict[Phase, Tensor]:
     """`reference.screen` on any device."""
     if not q.is_cuda:
-        max_tiles = -(-batch.page_table.shape[1] * kv.page_size // (2 * TILE_KEYS)) * 2
+        width = max_tiles(batch.page_table.shape[1] * kv.page_size)
         return reference.screen(
-            q, kv, batch, rule=rule, scoring=scoring, routing=routing, max_tiles=max_tiles
+            q, kv, batch, rule=rule, scoring=scoring, routing=routing, max_tiles=width
         )
     from thresher.skip import device
 
@@ -71,6 +71,9 @@ def screen(
 def _thresholds(name: str, threshold: Threshold, q: Tensor) -> Thresholds | None:
     if threshold is None:
         return None
+    if isinstance(threshold, int | float) and 0 <= threshold < 1:
+        table = q.new_full((1, q.shape[1]), threshold, dtype=torch.float32)
+        return Thresholds(table) if threshold else None
     values = torch.as_tensor(threshold, dtype=torch.float32)
     if values.shape not in ((), (q.shape[1],)):
         raise ThresherError(
@@ -79,9 +82,6 @@ def _thresholds(name: str, threshold: Threshold, q: Tensor) -> Thresholds | None
     # Values on a GPU go unchecked, since reading them would stall the stream.
     if not values.is_cuda and not all(0 <= value < 1 for value in values.reshape(-1).tolist()):
         raise ThresherError(f"{name} must lie in [0, 1); got {threshold}")
-    if not values.is_cuda and not values.ndim:
-        value = float(values)
-        return Thresholds(q.new_full((1, q.shape[1]), value, dtype=torch.float32)) if value else None
     return Thresholds(values.to(q.device, non_blocking=True).expand(1, q.shape[1]).contiguous())
 
 

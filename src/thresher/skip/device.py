@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,14 +10,18 @@ from torch import Tensor
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase, Rule
+from thresher.skip.hopper import launch as hopper
 from thresher.skip.kernels import attend as triton_attend
+from thresher.skip.kernels import decode as triton_decode
 from thresher.skip.kernels import screen as triton_screen
-from thresher.skip.kernels.call import Call
-from thresher.skip.kernels.decode import decode
+from thresher.skip.kernels.call import Call, multiprocessors
 from thresher.skip.kernels.listing import make_lists
 from thresher.skip.kernels.plan import Capacity, Plan, prefill_bounds
 from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
 from thresher.skip.stats import TileStats
+
+HOPPER_DECODE_ROWS = 16
+"""The most query heads per KV head, times tokens per request, in Hopper's decode kernel."""
 
 
 @cache
@@ -28,6 +33,12 @@ def is_hopper(device: torch.device) -> bool:
     )
 
 
+def new_plan(capacity: Capacity, routing: Routing, device: torch.device) -> Plan:
+    """Hopper's decode is fastest with about one item per resident block, Triton's with several."""
+    per_sm = hopper.DECODE[capacity.head_dim]["BLOCKS_PER_SM"] if is_hopper(device) else 16
+    return Plan(capacity, routing, device, per_sm * multiprocessors(device) * 15 // 16)
+
+
 def planned(q: Tensor, kv: PagedKV, batch: RaggedBatch, scoring: Scoring, routing: Routing) -> Call:
     """A call with a plan of its own, for callers who keep none between layers."""
     max_kv_len = batch.page_table.shape[1] * kv.page_size
@@ -35,13 +46,13 @@ def planned(q: Tensor, kv: PagedKV, batch: RaggedBatch, scoring: Scoring, routin
     capacity = Capacity(
         batch.num_requests, num_tokens, max_kv_len, num_q_heads, kv.num_kv_heads, head_dim
     )
-    plan = Plan(capacity, routing, q.device)
+    plan = new_plan(capacity, routing, q.device)
     plan.fill(batch)
     return Call(q, kv, batch, plan, scoring, max_kv_len)
 
 
 def hopper_obstacle(call: Call, out: Tensor) -> str | None:
-    """Why prefill must use the Triton kernels, or None if Hopper's take it."""
+    """Why the call needs the Triton kernels, or None if Hopper's take it."""
     if not is_hopper(call.q.device):
         return "the GPU is not a Hopper"
     if call.kv.k.dtype != call.q.dtype:
@@ -52,25 +63,45 @@ def hopper_obstacle(call: Call, out: Tensor) -> str | None:
     return None
 
 
-def _weigh(call: Call, rule: Rule, first: int, blocks: int, probes: int, hopper: bool) -> None:
-    if rule is Rule.BLASST:
-        triton_screen.blasst(call, first, blocks)
-        return
-    triton_screen.seed(call, first, probes)
-    if hopper:
-        from thresher.skip.hopper import launch
+class _Pass(NamedTuple):
+    """The prefill blocks that share the scratch memory. Counts are host-side upper bounds."""
 
-        launch.sampled(call, first, probes)
-    else:
-        triton_screen.sampled(call, first, probes)
+    first_block: int
+    blocks: int
+    probes: int
 
 
-def _passes(call: Call) -> list[tuple[int, int, int]]:
-    """(first block, most blocks, most probes) of each pass over the prefill scratch."""
+def _passes(call: Call) -> list[_Pass]:
     plan = call.plan
     blocks, probes = prefill_bounds(call.batch.num_requests, len(call.q), plan.routing)
     starts = range(0, blocks, plan.pass_blocks)
-    return [(first, min(plan.pass_blocks, blocks - first), probes) for first in starts]
+    return [_Pass(first, min(plan.pass_blocks, blocks - first), probes) for first in starts]
+
+
+def _weigh(call: Call, rule: Rule, part: _Pass, on_hopper: bool) -> None:
+    if rule is Rule.BLASST:
+        triton_screen.blasst(call, part.first_block, part.blocks)
+        return
+    triton_screen.seed(call, part.first_block, part.probes)
+    if on_hopper:
+        hopper.sampled(call, part.first_block)
+    else:
+        triton_screen.sampled(call, part.first_block, part.probes)
+
+
+def _decode(
+    call: Call,
+    out: Tensor,
+    skipping: Skipping,
+    on_hopper: bool,
+    counters: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> None:
+    fits = call.group * call.plan.routing.max_decode_rows <= HOPPER_DECODE_ROWS
+    if on_hopper and fits and skipping.rule is Rule.SCREENED:
+        hopper.decode(call, out, skipping.decode, counters, weights)
+    else:
+        triton_decode.decode(call, out, skipping.rule, skipping.decode, counters, weights)
 
 
 def attend(
@@ -81,38 +112,33 @@ def attend(
     phases: Collection[Phase] = tuple(Phase),
 ) -> None:
     """See `reference.attend`. A caller who knows that a phase is absent saves its launches."""
-
-    def counters(phase: Phase) -> Tensor | None:
-        return None if stats is None else stats.counters(phase, out.device)
-
-    if Phase.PREFILL in phases:
-        hopper = hopper_obstacle(call, out) is None
-        for first, blocks, probes in _passes(call):
-            if skipping.prefill is not None:
-                _weigh(call, skipping.rule, first, blocks, probes, hopper)
-            make_lists(call, first, blocks, skipping.rule, skipping.prefill, counters(Phase.PREFILL))
-            if hopper:
-                from thresher.skip.hopper import launch
-
-                launch.attend(call, out, first, blocks)
-            else:
-                triton_attend.attend(call, out, first, blocks)
+    on_hopper = hopper_obstacle(call, out) is None
+    counters = {phase: stats and stats.counters(phase, out.device) for phase in phases}
     if Phase.DECODE in phases:
-        decode(call, out, skipping.rule, skipping.decode, counters(Phase.DECODE))
+        _decode(call, out, skipping, on_hopper, counters[Phase.DECODE])
+    for part in _passes(call) if Phase.PREFILL in phases else ():
+        first, blocks, _ = part
+        if skipping.prefill is not None:
+            _weigh(call, skipping.rule, part, on_hopper)
+        make_lists(call, first, blocks, skipping.rule, skipping.prefill, counters[Phase.PREFILL])
+        if on_hopper:
+            hopper.attend(call, out, first)
+        else:
+            triton_attend.attend(call, out, first, blocks)
 
 
 def screen(call: Call, rule: Rule) -> dict[Phase, Tensor]:
     """See `reference.screen`. The weights come from the kernels that serve."""
     plan, out = call.plan, torch.empty_like(call.q)
-    hopper = hopper_obstacle(call, out) is None
+    on_hopper = hopper_obstacle(call, out) is None
     shape = call.batch.num_requests, call.num_q_heads, plan.capacity.max_tiles
     by_request = torch.full(shape, -1.0, device=plan.device)
-    never = Thresholds(torch.full((1, call.num_q_heads), torch.inf, device=plan.device))
-    decode(call, out, rule, never, weights=by_request)
+    skip_all = Thresholds(torch.full((1, call.num_q_heads), torch.inf, device=plan.device))
+    _decode(call, out, Skipping(rule, decode=skip_all), on_hopper, weights=by_request)
     by_block = [by_request[:0]]
-    for first, blocks, probes in _passes(call):
+    for part in _passes(call):
         plan.weights.fill_(-1.0)
-        _weigh(call, rule, first, blocks, probes, hopper)
-        by_block.append(plan.weights[:blocks].clone())
+        _weigh(call, rule, part, on_hopper)
+        by_block.append(plan.weights[: part.blocks].clone())
     prefill = torch.cat(by_block)[: int(plan.num_blocks[0])]
     return {Phase.PREFILL: prefill, Phase.DECODE: by_request}

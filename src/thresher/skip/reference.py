@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from thresher.integers import cdiv
 from thresher.paging.batch import RaggedBatch, Request
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import (
@@ -41,7 +42,7 @@ class Block:
 
     @property
     def num_tiles(self) -> int:
-        return -(-self.end // TILE_KEYS)
+        return cdiv(self.end, TILE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -201,7 +202,7 @@ def attend(
         for block, rows in zip(run.blocks, attend_run(q, run, keep, scoring), strict=True):
             out[block.token : block.token + block.rows] = rows
         if stats is not None:
-            seen = q.shape[1] * sum(-(-block.num_tiles // span) for block in run.blocks)
+            seen = q.shape[1] * sum(cdiv(block.num_tiles, span) for block in run.blocks)
             counters = stats.counters(run.phase, q.device)
             counters[0] += seen
             counters[1] += seen - keep[..., ::span].sum()

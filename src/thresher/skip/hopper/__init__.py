@@ -1,1 +1,1 @@
-"""CUDA C++ prefill kernels for Hopper, compiled by NVRTC on first use."""
+"""CUDA C++ kernels for Hopper, compiled by NVRTC on first use."""

@@ -1,8 +1,8 @@
 // Exact attention of each (block, head) over its listed tiles.
 //
 // A persistent block of three warpgroups. In the first, one warp claims work and copies Q and K
-// from the pages, and another copies V. The other two own 64 query rows each and take turns on
-// the tensor cores, so one's softmax overlaps the other's products.
+// from the pages, and another copies V. The other two own 64 query rows each, so one's
+// softmax overlaps the other's products.
 #include "primitives.cuh"
 
 constexpr int TILES_PER_STEP = STEP_KEYS / TILE_KEYS;
@@ -11,8 +11,6 @@ constexpr int TILES_PER_STEP = STEP_KEYS / TILE_KEYS;
 constexpr int MASKED_STEPS = BLOCK_ROWS / STEP_KEYS + 1;
 constexpr int Q_BYTES = BLOCK_ROWS * HEAD_DIM * 2, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
 constexpr int PV_COLUMNS = HEAD_DIM == 64 ? 64 : 128;
-// Named barriers, one of each kind per computing warpgroup.
-constexpr int TURN = 1, GROUP = 3;
 
 struct Params {
   TensorMap q, k, v;
@@ -171,27 +169,17 @@ struct Rows {
 
   DEVICE void rescale() {
     pin(out);
-    if (!LAZY_RESCALE || __any_sync(ALL_LANES, decay[0] != 1.f || decay[1] != 1.f))
+    if (__any_sync(ALL_LANES, decay[0] != 1.f || decay[1] != 1.f))
       UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) out[i] *= decay[i / 2 % 2];
   }
 };
-
-// The last box may reach past the last key into slots that hold NaN, and 0 * NaN is NaN.
-DEVICE void clear_stale_values(const Item& item, u32 v_address) {
-  const int end = item.block.position + item.block.rows;
-  const int first = item.padding * TILE_KEYS + end % TILE_KEYS, row = threadIdx.x % 128 / 8;
-  if (row < BOX - end % BOX) UNROLL for (int slab = 0; slab < SLABS; ++slab)
-    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};"
-                 ::"r"(v_address + (slab * STEP_KEYS + first + row) * ROW_BYTES + threadIdx.x % 8 * 16) : "memory");
-  fence_async();
-}
 
 // Each warp passes its 16 rows through their place in Q's buffer, to store whole lines.
 DEVICE void store(const Params& p, const Item& item, Rows& rows, u32 q_address, int first_row) {
   const int lane = threadIdx.x % 32;
   UNROLL for (int row = 0; row < 2; ++row) {
     float sum = quad_sum(rows.sum[row]);
-    if (p.sinks) sum += exp2_fast(p.sinks[item.head] * 1.44269504f - rows.top[row] * (SOFTCAP ? p.cap : p.scale));
+    if (p.sinks) sum += exp2_fast(p.sinks[item.head] * LOG2_E - rows.top[row] * (SOFTCAP ? p.cap : p.scale));
     const float share = __frcp_rn(sum);
     const u32 line = q_address + (first_row + 8 * row + lane / 4) * ROW_BYTES + lane % 4 * 4;
     UNROLL for (int chunk = 0; chunk < HEAD_DIM / 8; ++chunk)
@@ -215,7 +203,6 @@ DEVICE void store(const Params& p, const Item& item, Rows& rows, u32 q_address, 
 
 DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buffers, u32 v_buffers, int warpgroup) {
   const int first_row = warpgroup * 64 + threadIdx.x % 128 / 32 * 16;
-  if (PING_PONG && warpgroup == 1) named_arrive(TURN, 256);
   for (u32 q_turn = 0, turn = 0;; ++q_turn) {
     control.q.wait_full(q_turn);
     const Item& item = control.items[q_turn % Q_STAGES];
@@ -236,23 +223,19 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
     UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
     if (end % BOX && item.masked_tiles[item.padding] == end / TILE_KEYS) {
       control.v.wait_full(turn);
-      clear_stale_values(item, v_buffers + turn % V_STAGES * STEP_BYTES);
-      named_sync(GROUP + warpgroup, 128);
+      clear_stale_rows<STEP_KEYS>(v_buffers + turn % V_STAGES * STEP_BYTES, item.padding * TILE_KEYS + end % TILE_KEYS, threadIdx.x % 128, 128);
+      warpgroup_sync(warpgroup);
     }
 
     // One step's scores and the previous step's values are in flight together.
     auto advance = [&]<bool MASKED>(int step) {
       control.k.wait_full(turn + 1);
-      if (PING_PONG) named_sync(TURN + warpgroup, 256);
       rows.start_scores(own_q, k_buffers + (turn + 1) % K_STAGES * STEP_BYTES);
       control.v.wait_full(turn);
       rows.start_values(v_buffers + turn % V_STAGES * STEP_BYTES);
-      if (PING_PONG) named_arrive(TURN + 1 - warpgroup, 256);
       mma_wait<1>();
       control.k.release(turn + 1);
       rows.softmax<MASKED>(p, item.masked_tiles + step * TILES_PER_STEP, position);
-      // Already met, but a loop: without it the assembler lifts the next wait above the softmax.
-      if (SPLIT) pin(rows.scores), control.v.wait_full(turn);
       mma_wait<0>();
       control.v.release(turn++);
       rows.round_weights();
@@ -267,13 +250,13 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
     mma_wait<0>();
     pin(rows.out);
     control.v.release(turn++);
-    named_sync(GROUP + warpgroup, 128);
+    warpgroup_sync(warpgroup);
     store(p, item, rows, q_address, first_row);
     control.q.release(q_turn);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(384, BLOCKS_PER_SM) attend(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(384, 1) attend(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
   constexpr int K_OFFSET = Q_STAGES * Q_BYTES, V_OFFSET = K_OFFSET + K_STAGES * STEP_BYTES;
   static_assert(sizeof(Control) <= CONTROL_BYTES);
@@ -286,11 +269,11 @@ extern "C" __global__ void __launch_bounds__(384, BLOCKS_PER_SM) attend(const __
   __syncthreads();
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(BLOCKS_PER_SM == 1 ? 40 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == 0) load_q_and_k(p, control, base, base + K_OFFSET);
     if (warp == 1) load_v(p, control, base + V_OFFSET);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(BLOCKS_PER_SM == 1 ? 232 : 104));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     compute(p, control, base, base + K_OFFSET, base + V_OFFSET, warp / 4 - 1);
   }
 }

@@ -1,6 +1,6 @@
-"""Hopper's versions of `kernels.screen.sampled` and `kernels.attend.attend`."""
+"""Hopper's versions of the sampled screen, of attend and of decode in `skip.kernels`."""
 
-import ctypes
+import struct
 from functools import cache
 from typing import NamedTuple
 
@@ -9,105 +9,124 @@ from torch import Tensor
 
 from thresher.paging.cache import PAGE_MULTIPLE
 from thresher.policy import rule
-from thresher.skip.hopper.runtime import Kernel, TensorMap, tensor_map
+from thresher.skip.hopper.runtime import Kernel, tensor_map
 from thresher.skip.kernels.call import Call, multiprocessors
+from thresher.skip.kernels.screen import SEGMENT_TILES
+from thresher.skip.options import Thresholds
 
 CONTROL_BYTES = 1024
-SEGMENT_TILES = 64
+"""Shared memory for barriers and the like, after a kernel's buffers."""
+
+# By head size, as measured fastest within a multiprocessor's 227 KiB of shared memory.
+ATTEND = {
+    64: {"STEP_KEYS": 128, "Q_STAGES": 2, "K_STAGES": 4, "V_STAGES": 4},
+    128: {"STEP_KEYS": 128, "Q_STAGES": 2, "K_STAGES": 3, "V_STAGES": 2},
+    256: {"STEP_KEYS": 64, "Q_STAGES": 1, "K_STAGES": 2, "V_STAGES": 2},
+}
+SCREEN = {
+    64: {"WARPS": 16, "K_STAGES": 6},
+    128: {"WARPS": 16, "K_STAGES": 4},
+    256: {"WARPS": 8, "K_STAGES": 3},
+}
+DECODE = {
+    64: {"WARPS": 4, "BLOCKS_PER_SM": 3},
+    128: {"WARPS": 4, "BLOCKS_PER_SM": 2},
+    256: {"WARPS": 2, "BLOCKS_PER_SM": 3},
+}
 
 
 class Build(NamedTuple):
     """One variant of a kernel."""
 
-    name: str
     defines: dict[str, int]
     threads: int
     shared_bytes: int
 
 
-# Head size -> keys per step; buffers of Q, K and V; blocks per multiprocessor; ping-pong; lazy.
-ATTEND = {64: (128, 2, 4, 4, 1, 1, 1, 1), 128: (128, 2, 3, 2, 1, 1, 1, 1), 256: (64, 1, 2, 2, 1, 1, 1, 1)}
-# Head size -> computing warps; buffers of K.
-SCREEN = {64: (16, 6), 128: (16, 4), 256: (8, 3)}
-
-
 def builds(head_dim: int, dtype: torch.dtype, softcap: bool) -> dict[str, Build]:
-    sizes = ("BLOCK_ROWS", "TILE_KEYS", "LOCAL_KEYS", "QUERY_STRIDE", "PROBE_ROWS")
+    """By the name of the kernel and its source."""
+    sizes = "BLOCK_ROWS", "TILE_KEYS", "LOCAL_KEYS", "QUERY_STRIDE", "PROBE_ROWS", "LENGTH_STEP"
     common = {name: getattr(rule, name) for name in sizes}
     common |= {"HEAD_DIM": head_dim, "BF16": dtype is torch.bfloat16, "SOFTCAP": softcap}
-    common |= {"CONTROL_BYTES": CONTROL_BYTES}
-    step, q, k, v, blocks, ping, lazy, split = ATTEND[head_dim]
-    warps, stages = SCREEN[head_dim]
-    attend = {"STEP_KEYS": step, "Q_STAGES": q, "K_STAGES": k, "V_STAGES": v}
-    attend |= {"BLOCKS_PER_SM": blocks, "PING_PONG": ping, "LAZY_RESCALE": lazy, "SPLIT": split}
-    screen = {"WARPS": warps, "K_STAGES": stages, "SEGMENT_TILES": SEGMENT_TILES}
-    attend_bytes = (q * rule.BLOCK_ROWS + (k + v) * step) * head_dim * 2 + CONTROL_BYTES
-    screen_bytes = stages * 128 * head_dim * 2 + CONTROL_BYTES
+    common |= {"CONTROL_BYTES": CONTROL_BYTES, "SEGMENT_TILES": SEGMENT_TILES}
+
+    def build(defines: dict[str, int], warps: int, buffered_rows: int) -> Build:
+        return Build(common | defines, 32 * warps, buffered_rows * head_dim * 2 + CONTROL_BYTES)
+
+    a, s, d = ATTEND[head_dim], SCREEN[head_dim], DECODE[head_dim]
+    keys = (a["K_STAGES"] + a["V_STAGES"]) * a["STEP_KEYS"]
     return {
-        "attend": Build("attend", common | attend, 384, attend_bytes),
-        "screen": Build("screen", common | screen, 32 * warps + 32, screen_bytes),
+        "attend": build(a, 12, a["Q_STAGES"] * rule.BLOCK_ROWS + keys),
+        "screen": build(s, s["WARPS"] + 1, s["K_STAGES"] * 2 * rule.TILE_KEYS),
+        "decode": build(d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
     }
 
 
 @cache
 def _kernel(name: str, head_dim: int, dtype: torch.dtype, softcap: bool, _device: int) -> Kernel:
-    return Kernel(*builds(head_dim, dtype, softcap)[name])
+    return Kernel(name, *builds(head_dim, dtype, softcap)[name])
 
 
-def _launch(name: str, call: Call, grid: tuple[int, int, int], params: ctypes.Structure) -> None:
-    q = call.q
-    _kernel(name, q.shape[2], q.dtype, bool(call.scoring.softcap), q.get_device()).launch(
-        grid, params
-    )
-
-
-def _params(maps: int, pointers: int) -> type[ctypes.Structure]:
-    """The layout of `Params` in both sources."""
-    types = [TensorMap] * maps + [ctypes.c_void_p] * pointers + [ctypes.c_int64] * 3
-    types += [ctypes.c_int32] * 6 + [ctypes.c_float] * 2
-    fields = [(f"field{number}", kind) for number, kind in enumerate(types)]
-    return type("Params", (ctypes.Structure,), {"_fields_": fields})
-
-
-_ScreenParams, _AttendParams = _params(maps=1, pointers=8), _params(maps=3, pointers=8)
-
-
-def _scalars(call: Call, rows: Tensor, first_block: int) -> tuple[float, ...]:
-    return (
-        call.batch.page_table.stride(0),
-        *rows.stride()[:2],
-        first_block,
-        call.plan.pass_blocks,
+def _launch(
+    name: str,
+    call: Call,
+    blocks_per_sm: int,
+    maps: list[bytes],
+    tensors: list[Tensor | None],
+    strides: tuple[int, ...],
+    own: tuple[int, int],
+) -> None:
+    """Launches a persistent grid. `own` are the two integers that differ between kernels."""
+    q, strides = call.q, (call.batch.page_table.stride(0), *strides)
+    params = b"".join(maps) + struct.pack(
+        f"{len(tensors)}Q{len(strides)}q6i2f",  # the layout of `Params` in every source
+        *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+        *strides,
+        *own,
         call.num_q_heads,
         call.group,
         call.kv.page_size,
         call.plan.capacity.max_tiles,
         *call.scoring.base2,
     )
+    kernel = _kernel(name, q.shape[2], q.dtype, bool(call.scoring.softcap), q.get_device())
+    kernel.launch(blocks_per_sm * multiprocessors(q.device), params)
 
 
-def sampled(call: Call, first_block: int, max_probes: int) -> None:
-    plan = call.plan
-    tensors = plan.blocks, plan.probes, plan.num_probes, call.batch.page_table, plan.next_item
-    params = _ScreenParams(
-        tensor_map(call.kv.k, PAGE_MULTIPLE),
-        *(tensor.data_ptr() for tensor in (*tensors, call.q, plan.seeds, plan.weights)),
-        *_scalars(call, call.q, first_block),
+def _cache_maps(call: Call) -> list[bytes]:
+    return [tensor_map(call.kv.k, PAGE_MULTIPLE), tensor_map(call.kv.v, PAGE_MULTIPLE)]
+
+
+def sampled(call: Call, first_block: int) -> None:
+    plan, maps = call.plan, [tensor_map(call.kv.k, PAGE_MULTIPLE)]
+    tensors: list[Tensor | None] = [plan.blocks, plan.probes, plan.num_probes]
+    tensors += [call.batch.page_table, plan.next_item, call.q, plan.seeds, plan.weights]
+    _launch("screen", call, 1, maps, tensors, call.q.stride()[:2], (first_block, plan.pass_blocks))
+
+
+def attend(call: Call, out: Tensor, first_block: int) -> None:
+    plan, maps = call.plan, [tensor_map(call.q[None], rule.BLOCK_ROWS), *_cache_maps(call)]
+    tensors: list[Tensor | None] = [plan.blocks, plan.num_blocks, call.batch.page_table]
+    tensors += [plan.lists, plan.counts, plan.next_item, call.scoring.sinks, out]
+    _launch("attend", call, 1, maps, tensors, out.stride()[:2], (first_block, plan.pass_blocks))
+
+
+def decode(
+    call: Call,
+    out: Tensor,
+    thresholds: Thresholds | None,
+    counters: Tensor | None,
+    weights: Tensor | None,
+) -> None:
+    plan, table = call.plan, thresholds.table if thresholds else None
+    tensors: list[Tensor | None] = [plan.splits, plan.num_splits, call.batch.page_table, call.q]
+    tensors += [plan.partials, plan.arrivals, table, call.scoring.sinks, counters, weights, out]
+    _launch(
+        "decode",
+        call,
+        DECODE[call.q.shape[2]]["BLOCKS_PER_SM"],
+        _cache_maps(call),
+        tensors,
+        (*call.q.stride()[:2], *out.stride()[:2]),
+        (0 if table is None else len(table), plan.routing.max_decode_rows),
     )
-    _launch("screen", call, (multiprocessors(plan.device), 1, 1), params)
-
-
-def attend(call: Call, out: Tensor, first_block: int, max_blocks: int) -> None:
-    plan, sinks = call.plan, call.scoring.sinks
-    tensors = plan.blocks, plan.num_blocks, call.batch.page_table, plan.lists, plan.counts
-    params = _AttendParams(
-        tensor_map(call.q[None], rule.BLOCK_ROWS),
-        tensor_map(call.kv.k, PAGE_MULTIPLE),
-        tensor_map(call.kv.v, PAGE_MULTIPLE),
-        *(tensor.data_ptr() for tensor in (*tensors, plan.next_item)),
-        None if sinks is None else sinks.data_ptr(),
-        out.data_ptr(),
-        *_scalars(call, out, first_block),
-    )
-    resident = multiprocessors(plan.device) * ATTEND[call.q.shape[2]][4]
-    _launch("attend", call, (min(resident, max_blocks * call.num_q_heads), 1, 1), params)

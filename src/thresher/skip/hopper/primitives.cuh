@@ -1,5 +1,5 @@
 // Hopper's barriers, bulk copies and warpgroup matrix products, as inline PTX.
-// The compiler's command line defines HEAD_DIM, BF16, SOFTCAP and the sizes of skip/rule.py.
+// The compiler's command line defines HEAD_DIM, BF16, SOFTCAP and the sizes in launch.py.
 #pragma once
 
 using u32 = unsigned int;
@@ -15,6 +15,7 @@ using i64 = long long;
 #define DTYPE "f16"
 #endif
 
+constexpr float LOG2_E = 1.44269504f;
 constexpr u32 ALL_LANES = 0xffffffff;
 // Shared-memory operands are stored as slabs of 64 columns: rows of 128 bytes, swizzled.
 constexpr int SLABS = HEAD_DIM / 64;
@@ -53,8 +54,7 @@ DEVICE void barrier_wait(u64& barrier, int parity) {
       "@!done bra AGAIN;\n}" ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
 }
 
-DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void warpgroup_sync(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory"); }
 // Orders ordinary shared-memory accesses before later ones by the copy engine or tensor cores.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -92,18 +92,30 @@ DEVICE Slot locate(const int* pages, int page_size, int key, int end) {
 }
 
 // One warp copies KEYS keys: lane i brings box i % BOXES of slab i / BOXES, from its `slot`.
-template <int KEYS, int STAGES>
-DEVICE void copy_keys(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap& map, Slot slot, int head) {
-  constexpr int BOXES = KEYS / BOX, BYTES = KEYS * HEAD_DIM * 2;
+template <int KEYS>
+DEVICE void copy_keys(u32 target, u64& barrier, const TensorMap& map, Slot slot, int head) {
+  constexpr int BOXES = KEYS / BOX;
   static_assert(BOXES * SLABS <= 32);
   const int lane = threadIdx.x % 32;
+  if (lane == 0) barrier_expect(barrier, KEYS * HEAD_DIM * 2);
+  __syncwarp();
+  if (lane < BOXES * SLABS) copy_box(target + lane * BOX * ROW_BYTES, map, barrier, lane / BOXES * 64, slot.row, head, slot.page);
+  __syncwarp();
+}
+
+template <int KEYS, int STAGES>
+DEVICE void copy_keys(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap& map, Slot slot, int head) {
   ring.wait_empty(turn);
-  if (lane == 0) barrier_expect(ring.full[turn % STAGES], BYTES);
-  __syncwarp();
-  if (lane < BOXES * SLABS)
-    copy_box(buffers + turn % STAGES * BYTES + lane * BOX * ROW_BYTES, map, ring.full[turn % STAGES],
-             lane / BOXES * 64, slot.row, head, slot.page);
-  __syncwarp();
+  copy_keys<KEYS>(buffers + turn % STAGES * KEYS * HEAD_DIM * 2, ring.full[turn % STAGES], map, slot, head);
+}
+
+// A request's last box may reach into slots that hold NaN, and 0 * NaN is NaN. This zeroes the
+// rest of the box that holds row `first`, in a buffer of KEYS values.
+template <int KEYS>
+DEVICE void clear_stale_rows(u32 buffer, int first, int thread, int threads) {
+  for (int i = thread; i < (BOX - first % BOX) * 8; i += threads) UNROLL for (int slab = 0; slab < SLABS; ++slab)
+    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(buffer + (slab * KEYS + first) * ROW_BYTES + i * 16) : "memory");
+  fence_async();
 }
 
 // Describes a swizzled operand. `slab_bytes` matters only when its columns span several slabs.

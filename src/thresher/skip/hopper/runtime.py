@@ -10,7 +10,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-TensorMap = ctypes.c_uint64 * 16
+TENSOR_MAP_BYTES = 128
 HEADER = "primitives.cuh"
 
 
@@ -51,29 +51,27 @@ class Kernel:
         self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        self._device = torch.cuda.current_device()
         self._block = threads, 1, 1, shared_bytes
 
-    def launch(self, grid: tuple[int, int, int], params: ctypes.Structure) -> None:
+    def launch(self, blocks: int, params: bytes) -> None:
         # The device's structure is padded to the alignment of its tensor maps.
-        ctypes.resize(params, -(-ctypes.sizeof(params) // 64) * 64)
-        pointer = ctypes.c_void_p(ctypes.addressof(params))
-        stream = torch.cuda.current_stream().cuda_stream
+        pointer = ctypes.c_char_p(params + bytes(-len(params) % 64))
+        stream = torch.cuda.current_stream(self._device).cuda_stream
         _checked(
             driver.cuLaunchKernel(
-                self._function, *grid, *self._block, stream, ctypes.addressof(pointer), 0
+                self._function, blocks, 1, 1, *self._block, stream, ctypes.addressof(pointer), 0
             )
         )
 
 
-def tensor_map(pages: Tensor, box_rows: int) -> ctypes.Array[ctypes.c_uint64]:
+def tensor_map(pages: Tensor, box_rows: int) -> bytes:
     """Describes 16-bit `[pages, rows, heads, head_dim]` to the copy engine, in 64-column boxes."""
     return _encode(pages.data_ptr(), pages.shape, pages.stride(), box_rows)
 
 
 @lru_cache(maxsize=1024)
-def _encode(
-    address: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int
-) -> ctypes.Array[ctypes.c_uint64]:
+def _encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> bytes:
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -89,4 +87,4 @@ def _encode(
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)

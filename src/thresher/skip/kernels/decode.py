@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thresher.integers import next_power_of_2
 from thresher.policy.rule import Rule
 from thresher.skip.kernels.call import LENGTH_ARGUMENTS, Call, multiprocessors
 from thresher.skip.kernels.plan import SPLIT_FIELDS
@@ -228,24 +229,22 @@ def _decode(
                 tl.store(out + offsets, result, real[:, None])
 
 
-LAUNCH = {64: (4, 3, 4, None), 128: (4, 3, 3, None), 256: (4, 2, 2, None)}
-"""Head size -> (warps, stages, programs per multiprocessor)."""
-
-
 def decode(
     call: Call,
     out: Tensor,
     rule: Rule,
     thresholds: Thresholds | None,
-    counters: Tensor | None = None,
-    weights: Tensor | None = None,
+    counters: Tensor | None,
+    weights: Tensor | None,
 ) -> None:
     """Writes the decode rows of `out`, and tile weights by request into `weights` if given."""
     plan, max_rows = call.plan, call.plan.routing.max_decode_rows
     two_passes = thresholds is not None and rule is Rule.BLASST
     modes = ["maxima", "blasst"] if two_passes else ["screened" if thresholds else "dense"]
-    warps, stages, programs, regs = LAUNCH[call.q.shape[2]]
-    tokens = triton.next_power_of_2(max_rows)
+    tokens = next_power_of_2(max_rows)
+    rows = max(16, next_power_of_2(call.group) * tokens)
+    # Occupancy hides the wait for V, so registers are capped to fit this many programs.
+    programs = 4 if rows * call.q.shape[2] <= 16 * 128 else 2
     for mode in modes:
         _decode[(programs * multiprocessors(plan.device),)](
             **call.key_arguments(),
@@ -264,8 +263,7 @@ def decode(
             SPAN=rule.tile_span,
             MAX_ROWS=max_rows,
             TOKENS=tokens,
-            ROWS=max(16, triton.next_power_of_2(call.group) * tokens),
-            num_warps=warps,
-            num_stages=stages,
-            maxnreg=regs,
+            ROWS=rows,
+            num_stages=2,
+            maxnreg=min(512 // programs, 255),
         )

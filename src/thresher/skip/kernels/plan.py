@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thresher.integers import cdiv, round_up
 from thresher.paging.batch import RaggedBatch
 from thresher.policy import rule
 from thresher.skip.kernels.tiles import BLOCK_ROWS, QUERY_STRIDE, TAIL_BLOCKS, TILE_KEYS
@@ -21,8 +22,6 @@ PROBE_GROUP = tl.constexpr(16)
 
 SPLIT_FIELDS = tl.constexpr(8)
 MIN_SPLIT_TILES = tl.constexpr(8)
-DECODE_ITEMS = 2048
-"""Decode is cut into about this many (split, KV head) items, a few per resident program."""
 
 
 @triton.jit
@@ -80,6 +79,7 @@ def _plan(
 
     num_blocks, num_probes, tiles, _ = _route(cu_seqlens_q, kv_lens, request, num_requests, ROUTING)
     num_splits = tl.cdiv(tiles, split_tiles)
+    split_tiles = tl.cdiv(tiles, 2 * tl.maximum(num_splits, 1)) * 2
     token, kv_len = tl.load(cu_seqlens_q + request), tl.load(kv_lens + request)
     q_len = tl.load(cu_seqlens_q + request + 1) - token
     tl.store(dense_kv_lens + request, tl.where(num_blocks + num_splits > 0, 0, kv_len))
@@ -130,7 +130,7 @@ class Capacity:
 
     @property
     def max_tiles(self) -> int:
-        return triton.cdiv(self.max_kv_len, 2 * rule.TILE_KEYS) * 2
+        return rule.max_tiles(self.max_kv_len)
 
 
 def prefill_bounds(num_requests: int, num_tokens: int, routing: Routing) -> tuple[int, int]:
@@ -157,12 +157,15 @@ class Plan:
     dense_kv_lens: `kv_lens` with 0 for the requests that we take.
     """
 
-    def __init__(self, capacity: Capacity, routing: Routing, device: torch.device) -> None:
+    def __init__(
+        self, capacity: Capacity, routing: Routing, device: torch.device, decode_items: int
+    ) -> None:
+        """Decode is cut into about `decode_items` (split, KV head) pairs."""
         self.capacity, self.routing, self.device = capacity, routing, device
         self.max_blocks, self.max_probes = prefill_bounds(
             capacity.max_requests, capacity.max_tokens, routing
         )
-        self.target_splits = triton.cdiv(DECODE_ITEMS, capacity.num_kv_heads)
+        self.target_splits = cdiv(decode_items, capacity.num_kv_heads)
         self.max_splits = self.target_splits + capacity.max_requests
         block_bytes = capacity.num_q_heads * capacity.max_tiles * 8
         self.pass_blocks = max(1, min(self.max_blocks, PREFILL_SCRATCH_BYTES // block_bytes))
@@ -170,7 +173,7 @@ class Plan:
         sizes = [4, 4, 4, 4, self.max_blocks * 4, self.max_probes]
         sizes += [self.max_splits * SPLIT_FIELDS.value, capacity.max_requests]
         sizes += [capacity.max_requests * capacity.num_kv_heads]
-        sizes = [triton.cdiv(size, 4) * 4 for size in sizes]
+        sizes = [round_up(size, 4) for size in sizes]
         (
             self.num_blocks,
             self.num_probes,

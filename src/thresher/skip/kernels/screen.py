@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from thresher.integers import cdiv, next_power_of_2
 from thresher.policy import rule
 from thresher.skip.kernels.call import LENGTH_ARGUMENTS, Call
 from thresher.skip.kernels.tiles import (
@@ -212,16 +213,21 @@ def seed(call: Call, first_block: int, max_probes: int) -> None:
 
     Also rewinds Plan.next_item for the screen that follows.
     """
-    heads = min(triton.next_power_of_2(call.group), 4)
-    grid = max_probes, triton.cdiv(call.group, heads), call.kv.num_kv_heads
-    _seed[grid](**_probe_arguments(call, first_block), next_item=call.plan.next_item, HEADS=heads, num_stages=1)
+    heads = min(next_power_of_2(call.group), 4)
+    grid = max_probes, cdiv(call.group, heads), call.kv.num_kv_heads
+    _seed[grid](
+        **_probe_arguments(call, first_block),
+        next_item=call.plan.next_item,
+        HEADS=heads,
+        num_stages=1,
+    )
 
 
 def sampled(call: Call, first_block: int, max_probes: int) -> None:
     """Raises Plan.weights to what the probes see. Follows `seed`."""
     units = 4 if call.q.shape[2] == 256 else 8
-    segments = triton.cdiv(call.max_kv_len, SEGMENT_TILES * rule.TILE_KEYS)
-    grid = triton.cdiv(max_probes * call.group, units), segments, call.kv.num_kv_heads
+    segments = cdiv(call.max_kv_len, SEGMENT_TILES * rule.TILE_KEYS)
+    grid = cdiv(max_probes * call.group, units), segments, call.kv.num_kv_heads
     _sampled[grid](
         **_probe_arguments(call, first_block), UNITS=units, SEGMENT=SEGMENT_TILES, num_stages=3
     )
