@@ -17,3 +17,20 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    import tiny
+
+    return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def calibration_file(model_folder, tmp_path_factory):
+    from thresher.cli.main import main
+
+    out = tmp_path_factory.mktemp("calibration") / "tiny.json"
+    flags = "--max-model-len 2048 --texts 2 --decode-tokens 32 --engine transformers"
+    assert main(["calibrate", str(model_folder), "--out", str(out), *flags.split()]) == 0
+    return out

@@ -6,19 +6,33 @@ Names load on first use, so that importing the package imports no torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from wrapt import register_post_import_hook
+
 from thresher.errors import ThresherError
 
 if TYPE_CHECKING:
+    from thresher.integrations.transformers import use_calibration
     from thresher.skip.attention import paged_attention
     from thresher.skip.stats import TileStats
 
 __version__ = "0.1.0"
-__all__ = ["ThresherError", "TileStats", "paged_attention"]
+__all__ = ["ThresherError", "TileStats", "paged_attention", "use_calibration"]
 
-_HOMES = {"paged_attention": "thresher.skip.attention", "TileStats": "thresher.skip.stats"}
+_HOMES = {
+    "TileStats": "thresher.skip.stats",
+    "paged_attention": "thresher.skip.attention",
+    "use_calibration": "thresher.integrations.transformers",
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'thresher' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+# transformers has no entry point for attention functions. This offers
+# attn_implementation="thresher" as soon as its models are imported, and never imports them itself.
+register_post_import_hook(
+    lambda _: import_module("thresher.integrations.registration"), "transformers.modeling_utils"
+)

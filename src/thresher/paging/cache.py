@@ -31,7 +31,7 @@ class PagedKV:
         return self.k.shape[2]
 
     def gather(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """A request's first `length` keys and values: float32 `[num_kv_heads, length, head_dim]`."""
+        """A request's first `length` keys and values: float32 `[kv_heads, length, head_dim]`."""
         positions = torch.arange(length, device=pages.device)
         page, row = pages[positions // self.page_size].long(), positions % self.page_size
 

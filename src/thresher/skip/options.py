@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from thresher.paging.batch import Request
+from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import LENGTH_STEP, Phase, Rule
 
 LOG2_E = math.log2(math.e)
+NEVER = 2**31 - 1
+"""A minimum length that no request reaches."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,28 @@ class Skipping:
     prefill: Thresholds | None = None
     decode: Thresholds | None = None
 
+    @classmethod
+    def from_policy(
+        cls,
+        policy: Policy,
+        layer: int,
+        name: str,
+        heads: range,
+        max_len: int,
+        device: torch.device,
+    ) -> Self:
+        """The layer with this index and module name, on a rank that holds these query `heads`."""
+
+        def thresholds(phase: Phase) -> Thresholds | None:
+            table = policy.table(phase, layer, name, max_len)
+            if table is None:
+                return None
+            columns = [head % table.shape[1] for head in heads]  # one column serves all heads
+            own = torch.tensor(table[:, columns], dtype=torch.float32, device=device)
+            return Thresholds(own.contiguous(), policy.per_key)
+
+        return cls(policy.rule, thresholds(Phase.PREFILL), thresholds(Phase.DECODE))
+
     def of(self, phase: Phase) -> Thresholds | None:
         return self.prefill if phase is Phase.PREFILL else self.decode
 
@@ -71,6 +97,9 @@ class Routing:
     min_prefill_rows: int = 0
     min_prefill_len: int = 0
     min_decode_len: int = 0
+
+    def min_length(self, phase: Phase) -> int:
+        return self.min_prefill_len if phase is Phase.PREFILL else self.min_decode_len
 
     def phase(self, request: Request) -> Phase | None:
         if request.q_len <= self.max_decode_rows:

@@ -1,0 +1,1 @@
+"""Calibration and evaluation, for any engine that can run a `Recorder`."""

@@ -1,0 +1,124 @@
+"""Collect, allocate, tune on one set of texts, then verify on another and tighten."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from thresher.calibration import allocate
+from thresher.calibration.corpus import Corpus
+from thresher.calibration.engine import Engine, Track, untracked
+from thresher.calibration.measure import summarise
+from thresher.calibration.samples import Sample
+from thresher.calibration.search import BlasstSearch, ScreenedSearch
+from thresher.errors import ThresherError
+from thresher.policy.calibration import KL_AIM
+from thresher.policy.checkpoint import Policy
+from thresher.policy.record import Quality, Record
+from thresher.policy.rule import Phase, Rule
+
+MAX_RECALL_LOSS = 0.03
+MAX_TIGHTENINGS = 7
+SPARSITY_TOLERANCE = 0.02
+
+
+def recall_holds(row: Quality) -> bool:
+    """The net loss may pass its limit by one standard error of the answers that changed."""
+    noise = math.sqrt(row.recall_lost + row.recall_gained)
+    return row.recall_lost - row.recall_gained <= MAX_RECALL_LOSS * row.questions + noise
+
+
+def _tightening(quality: Sequence[Quality], max_kl: float, attempt: int) -> list[float]:
+    """The factor by which each length's KL must fall; 1 where the budget and recall hold."""
+    factors = [
+        min(
+            0.9 * max_kl / row.kl_bound if row.kl_bound > max_kl else 1,
+            1 if recall_holds(row) else 0.6,
+        )
+        for row in quality
+    ]
+    if attempt:  # what is left may stem from the shorter lengths that a prompt passes through
+        factors = [min(factors[index:]) ** (1 + attempt / 2) for index in range(len(factors))]
+    return factors
+
+
+def _misses(quality: Sequence[Quality], target: float, phases: Sequence[Phase]) -> list[str]:
+    notes = []
+    for phase in phases:
+        seen = {row.length: getattr(row, f"{phase}_sparsity") for row in quality}
+        missed = [
+            f"{s:.0%} at {n} tokens"
+            for n, s in seen.items()
+            if abs(s - target) > SPARSITY_TOLERANCE
+        ]
+        if missed:
+            notes.append(f"{phase} skips {', '.join(missed)} on held-out text, not {target:.0%}")
+    return notes
+
+
+def calibrate(
+    engine: Engine,
+    corpus: Corpus,
+    record: Record,
+    *,
+    rule: Rule = Rule.SCREENED,
+    fit_logspace: bool = False,
+    rounds: int = 3,
+    track: Track = untracked,
+) -> Policy:
+    """Meets `record.goal` with up to `rounds` of tuning, and returns the verified policy."""
+    for sample in track(corpus.tuning, "Measuring heads"):
+        engine.run(sample, collect=rule)
+    tables = allocate.gather(engine.collected(), record.shape)
+    search = (
+        ScreenedSearch(record, tables)
+        if rule is Rule.SCREENED
+        else BlasstSearch(record, tables, fit_logspace)
+    )
+
+    def measure(samples: Sequence[Sample], description: str) -> tuple[Quality, ...]:
+        runs = ((s, engine.run(s, search.policy)) for s in track(samples, description))
+        quality = summarise(runs)
+        search.note(quality)
+        return quality
+
+    max_kl, target = record.goal.max_kl, record.goal.target_sparse_ratio or 0.0
+    trials: list[Quality] = []
+    if max_kl is None:
+        search.aim_sparsity(target)
+    for number in range(1, rounds + 1):
+        quality = measure(corpus.tuning, f"Tuning, round {number}")
+        trials += quality
+        if max_kl is None:
+            search.aim_sparsity(target, quality)
+            break
+        factors = np.clip([KL_AIM * max_kl / max(row.kl, 1e-12) for row in quality], 0.02, 8)
+        search.scale_kl(factors.tolist())
+        if np.abs(np.log(factors)).max() < 0.15:
+            break
+
+    engine.forget()
+    for sample in track(corpus.held_out, "Held-out text, dense"):
+        engine.run(sample)
+    quality = measure(corpus.held_out, "Verifying")
+    if max_kl is None:
+        phases = [phase for phase in Phase if (corpus.lengths[-1], phase) in tables]
+        notes = [f"Target out of reach: {miss}." for miss in _misses(quality, target, phases)]
+    else:
+        for attempt in range(MAX_TIGHTENINGS):
+            if min(tightening := _tightening(quality, max_kl, attempt)) == 1:
+                break
+            search.scale_kl(tightening)
+            quality = measure(corpus.held_out, "Tightened, verifying")
+        if min(_tightening(quality, max_kl, 0)) < 1 or not any(
+            map(search.policy.min_length, Phase)
+        ):
+            raise ThresherError(
+                f"{record.goal} is out of reach: no skipping held it on held-out text; raise "
+                "--max-kl or calibrate on longer prompts"
+            )
+        notes = []
+    engine.forget()
+    record = replace(record, quality=quality, trials=tuple(trials), notes=tuple(notes))
+    return replace(search.policy, record=record)

@@ -1,0 +1,40 @@
+"""What calibration needs from an engine and a tokenizer."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from thresher.calibration.samples import Sample
+from thresher.policy.checkpoint import Policy
+from thresher.policy.rule import Rule
+
+Item = TypeVar("Item")
+
+
+class Engine(Protocol):
+    """A loaded model. Its results are plain data, one entry per rank; see `Recorder`."""
+
+    def run(
+        self, sample: Sample, policy: Policy | None = None, collect: Rule | None = None
+    ) -> list[dict[str, Any]]:
+        """One pass over `sample`, between `Recorder.begin` and `Recorder.finish`."""
+
+    def collected(self) -> list[list[dict[str, Any]]]:
+        """`Recorder.collected`."""
+
+    def forget(self) -> None:
+        """`Recorder.forget`."""
+
+    def generate(
+        self, prompts: Sequence[list[int]], max_tokens: int, policy: Policy | None
+    ) -> list[list[int]]:
+        """Greedy continuations of prompts of one length, which share all but their ends."""
+
+
+class Track(Protocol):
+    """Shows progress through `items`."""
+
+    def __call__(self, items: Sequence[Item], description: str) -> Iterable[Item]: ...
+
+
+def untracked(items: Sequence[Item], description: str) -> Iterable[Item]:
+    return items

@@ -1,0 +1,121 @@
+"""What differs between the rules when thresholds are searched for: how to start and to move."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from thresher.calibration import allocate
+from thresher.calibration.allocate import Table
+from thresher.calibration.collect import LOG2_GRID
+from thresher.errors import ThresherError
+from thresher.policy.calibration import Band, Calibration
+from thresher.policy.modelopt import Fit, ScaleFactors
+from thresher.policy.record import Quality, Record
+from thresher.policy.rule import Phase
+
+Tables = dict[tuple[int, Phase], Table]
+
+FIRST_SPARSITY = 0.6
+"""Where a search under a KL budget starts."""
+
+ERROR_PER_KL = 1.1
+"""The error that a KL allows grows about as this power of it."""
+
+
+def _sparsities(row: Quality) -> dict[Phase, float]:
+    return {Phase.PREFILL: row.prefill_sparsity, Phase.DECODE: row.decode_sparsity}
+
+
+class ScreenedSearch:
+    """Each length has a level of its own: the error that its heads share."""
+
+    def __init__(self, record: Record, tables: Tables) -> None:
+        bands = []
+        for length in sorted({length for length, _ in tables}):
+            phases = [phase for phase in Phase if (length, phase) in tables]
+            curves = {phase: allocate.curve(tables[length, phase], phase) for phase in phases}
+            first = curves[Phase.PREFILL]
+            error = first.error_at(min(FIRST_SPARSITY, 0.8 * first.reach))
+            bands.append(Band(length, curves, {}).at_error(error))
+        self.policy = Calibration(record, tuple(bands))
+
+    def note(self, quality: Sequence[Quality]) -> None:
+        """Keeps what the present policy measured, for other budgets to be read off later."""
+        pairs = zip(self.policy.bands, quality, strict=True)
+        bands = tuple(replace(b, tried=(*b.tried, (b.error, row.kl))) for b, row in pairs)
+        self.policy = replace(self.policy, bands=bands)
+
+    def scale_kl(self, factors: Sequence[float]) -> None:
+        """Moves each length's KL by about its factor."""
+        bands = tuple(
+            band if factor == 1 else band.at_error(band.error * factor**ERROR_PER_KL)
+            for band, factor in zip(self.policy.bands, factors, strict=True)
+        )
+        self.policy = replace(self.policy, bands=bands)
+
+    def aim_sparsity(self, target: float, measured: Sequence[Quality] = ()) -> None:
+        """Corrects for what the present policy `measured`, if given."""
+        bias = []
+        totals = [(0, 0.0)] + [(row.length**2, row.prefill_sparsity) for row in measured]
+        for band, row, ((before, s0), (after, s1)) in zip(
+            self.policy.bands, measured, pairwise(totals), strict=False
+        ):
+            own = _sparsities(row) | {Phase.PREFILL: (after * s1 - before * s0) / (after - before)}
+            bias.append({phase: own[phase] - band.chosen.get(phase, 0) for phase in Phase})
+        self.policy = self.policy.at_sparsity(target, bias)
+
+
+def fit_scale(tables: Tables, phase: Phase, logspace: bool) -> Fit:
+    """ModelOpt's fit of threshold * length = a * exp(b * sparsity), over 10% to 90% sparsity."""
+    points, kept = [], np.zeros(len(LOG2_GRID))
+    for length in sorted(length for length, of in tables if of is phase):
+        own = tables[length, phase].kept.sum((0, 1))
+        kept = kept + own if phase is Phase.PREFILL else own
+        points += zip(1 - kept / kept[0], length * 2 ** np.array(LOG2_GRID), strict=True)
+    usable = [point for point in points if 0.1 <= point[0] <= 0.9]
+    if len({sparsity for sparsity, _ in usable}) < 3:
+        raise ThresherError(
+            f"no {phase} fit: under three thresholds skip between 10% and 90%; use longer prompts"
+        )
+    sparsity, scale = np.array(usable).T
+    if logspace:
+        b, log_a = np.polyfit(sparsity, np.log(scale), 1)
+        return Fit(float(np.exp(log_a)), float(b))
+    # For a given b the best a has a closed form, which leaves a search along b.
+    slopes = np.linspace(0, 20, 2001)
+    shapes = np.exp(slopes[:, None] * sparsity)
+    heights = shapes @ scale / (shapes**2).sum(1)
+    best = ((heights[:, None] * shapes - scale) ** 2).sum(1).argmin()
+    return Fit(float(heights[best]), float(slopes[best]))
+
+
+class BlasstSearch:
+    """One scale factor per phase serves all lengths."""
+
+    def __init__(self, record: Record, tables: Tables, logspace: bool) -> None:
+        phases = [phase for phase in Phase if any(of is phase for _, of in tables)]
+        fits = {phase: fit_scale(tables, phase, logspace) for phase in phases}
+        self.policy = ScaleFactors(fits, dict.fromkeys(phases, 0.3), record=record)
+
+    def note(self, quality: Sequence[Quality]) -> None:
+        """ModelOpt's format has no place for a curve of KL."""
+
+    def scale_kl(self, factors: Sequence[float]) -> None:
+        """The length with the least room decides. KL doubles about every 10 points."""
+        step = 0.1 * float(np.log2(min(factors)))
+        targets = {phase: min(target + step, 0.9) for phase, target in self.policy.targets.items()}
+        if min(targets.values(), default=0) <= 0:
+            self.policy = replace(self.policy, fits={}, targets={})
+        else:
+            self.policy = replace(self.policy, targets=targets)
+
+    def aim_sparsity(self, target: float, measured: Sequence[Quality] = ()) -> None:
+        """As ModelOpt does, corrects only `a`, here by the miss at the longest length."""
+        fits = self.policy.fits
+        if measured:
+            seen = _sparsities(measured[-1])
+            misses = {p: target - seen[p] if seen[p] else 0.0 for p in fits}
+            fits = {p: replace(f, a=f.a * float(np.exp(f.b * misses[p]))) for p, f in fits.items()}
+        self.policy = replace(self.policy, fits=fits, targets=dict.fromkeys(fits, target))

@@ -1,0 +1,1 @@
+"""The `thresher` command. A command imports torch only once its arguments are checked."""

@@ -1,0 +1,150 @@
+"""`thresher bench`"""
+
+import shlex
+from dataclasses import asdict
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from thresher.calibration.texts import Split, builtin_texts
+from thresher.cli import engines, options, output
+from thresher.errors import ThresherError
+from thresher.integrations.vllm import compat
+from thresher.integrations.vllm.options import Options
+from thresher.integrations.vllm.serve import stock_server, thresher_server
+from thresher.models.config import ModelConfig, load_config
+from thresher.policy.checkpoint import Policy
+
+SERVER_MEMORY_SHARE = 0.4
+"""Two servers share the GPU."""
+
+
+def _planted(**shape: int) -> list[Any]:
+    import torch
+
+    from thresher.perf.kernels import bench_planted
+
+    device = torch.device("cuda" if engines.on_gpu() else "cpu")
+    return list(bench_planted(device, output.track, **shape))
+
+
+def _real(
+    config: ModelConfig, policy: Policy, text: list[int], page_size: int, trust: bool
+) -> list[Any]:
+    from thresher.integrations.transformers_engine import TransformersEngine
+    from thresher.perf.kernels import bench_real
+
+    return bench_real(TransformersEngine(config, trust_remote_code=trust), policy, text, page_size)
+
+
+def _served(
+    config: ModelConfig, settings: Options, texts: list[list[int]], requests: int, flags: list[str]
+) -> list[Any]:
+    from thresher.perf.server import Server
+    from thresher.perf.serving import DECODE_TOKENS, bench_serving
+
+    shape, max_len = config.attention, len(texts[0]) + DECODE_TOKENS
+    token_bytes = 4 * shape.num_layers * shape.num_kv_heads * shape.head_dim
+    # A fixed cache, since each server would count the other's memory as its own.
+    cache_bytes = int(1.1 * requests * max_len * token_bytes)
+    flags = [
+        *("--max-model-len", str(max_len), "--kv-cache-memory-bytes", str(cache_bytes)),
+        *("--gpu-memory-utilization", str(SERVER_MEMORY_SHARE), *flags),
+    ]
+    with (
+        Server(*thresher_server(config.name, flags, settings)) as ours,
+        Server(*stock_server(config.name, flags)) as stock,
+    ):
+        output.note("Starting both servers.")
+        ours.wait()
+        stock.wait()
+        return bench_serving(ours, stock, texts, requests, output.track)
+
+
+def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | None) -> None:
+    import torch
+
+    device = torch.cuda.get_device_name() if engines.on_gpu() else "CPU"
+    versions = {name: metadata.version(name) for name in ("thresher-attn", "torch")}
+    versions |= {"vllm": version} if (version := compat.installed_version()) else {}
+    quality = policy.record.quality[-1:] if policy and policy.record else ()
+    if as_json:
+        rows = [asdict(result) | {"speedup": result.speedup} for result in results]
+        document = {"device": device, "versions": versions, "results": rows}
+        output.print_json(document | {"quality": [asdict(row) for row in quality]})
+        return
+    print(", ".join([device, *(f"{name} {version}" for name, version in versions.items())]))
+    headers = [
+        "case",
+        "skipped",
+        "ms",
+        f"{'stock vLLM' if served else results[0].peer} ms",
+        "speed-up",
+    ]
+    rows = [
+        [r.case, f"{r.sparsity:.1%}", f"{r.ms:.3f}", f"{r.peer_ms:.3f}", f"{r.speedup:.2f}x"]
+        for r in results
+    ]
+    if not served:
+        headers += ["data", "error"]
+        rows = [[*row, r.data, f"{r.error:.4f}"] for row, r in zip(rows, results, strict=True)]
+    output.print_table(headers, rows)
+    for row in quality:
+        print(f"This calibration's KL on held-out text of {row.length} tokens is {row.kl:.4f}.")
+
+
+def command(
+    model: Annotated[
+        str | None,
+        typer.Argument(help="Time this model's real activations. Default: planted data."),
+    ] = None,
+    calibration: options.CalibrationFile = None,
+    max_kl: options.MaxKl = None,
+    target_sparse_ratio: options.TargetSparseRatio = None,
+    length: Annotated[
+        int | None,
+        typer.Option(
+            parser=options.token_count, metavar="TOKENS", help="Prompt length for a model."
+        ),
+    ] = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Time two real servers, ours and stock vLLM.")
+    ] = False,
+    requests: Annotated[
+        int, typer.Option(min=1, max=256, help="Decoding at once, in --serve.")
+    ] = 32,
+    vllm_flags: Annotated[str, typer.Option(help="More flags for both servers.")] = "",
+    num_q_heads: Annotated[int, typer.Option(min=1, max=256, help="Of planted data.")] = 32,
+    num_kv_heads: Annotated[int, typer.Option(min=1, max=256, help="Of planted data.")] = 8,
+    head_dim: Annotated[int, typer.Option(min=16, max=256, help="Of planted data.")] = 128,
+    block_size: Annotated[int, typer.Option(min=16, max=4096, help="Tokens per page.")] = 16,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
+) -> None:
+    """Time our attention beside FlashAttention 3, or without vLLM, beside PyTorch's SDPA."""
+    if model is None:
+        if serve or (calibration, max_kl, target_sparse_ratio, length) != (None,) * 4:
+            raise ThresherError("--serve, --length and a calibration's flags need a MODEL")
+        shape = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
+        _print(_planted(**shape, page_size=block_size), False, as_json, None)
+        return
+    from thresher.perf.serving import DECODE_TOKENS
+
+    config = load_config(model)
+    settings = Options(
+        str(calibration.absolute()) if calibration else None, max_kl, target_sparse_ratio
+    )
+    policy, room = settings.policy(config), DECODE_TOKENS * serve
+    length = engines.check_length(length or engines.default_length(config, policy) - room, config)
+    engines.check_length(length + room, config)
+    if serve:
+        compat.require()
+    tokenizer = engines.load_tokenizer(model, trust_remote_code)
+    texts = builtin_texts(tokenizer, Split.EVALUATION, length, 6 if serve else 1)
+    if serve:
+        flags = shlex.split(vllm_flags) + ["--trust-remote-code"] * trust_remote_code
+        results = _served(config, settings, texts, requests, flags)
+    else:
+        results = _real(config, policy, texts[0], block_size, trust_remote_code)
+    _print(results, serve, as_json, policy)

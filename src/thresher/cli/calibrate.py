@@ -1,0 +1,125 @@
+"""`thresher calibrate`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from thresher.calibration.corpus import build_corpus
+from thresher.calibration.texts import read_prompts
+from thresher.cli import engines, options, output
+from thresher.cli.options import Dtype
+from thresher.errors import ThresherError
+from thresher.files import check_writable, write_json, write_text
+from thresher.models.config import load_config
+from thresher.policy import checkpoint
+from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
+from thresher.policy.rule import Rule
+
+
+def command(
+    model: options.Model,
+    max_kl: options.MaxKl = None,
+    target_sparse_ratio: options.TargetSparseRatio = None,
+    prompts_file: options.PromptsFile = None,
+    max_model_len: options.MaxModelLen = None,
+    decode_tokens: options.DecodeTokens = 128,
+    texts: options.Texts = None,
+    out: Annotated[Path, typer.Option(help="The file to write; its report goes beside it.")] = Path(
+        "thresher-calibration.json"
+    ),
+    update_checkpoint_config: Annotated[
+        bool, typer.Option("--update-checkpoint-config", help="Also store it in config.json.")
+    ] = False,
+    rule: Annotated[
+        Rule, typer.Option(help="blasst is ModelOpt's rule and format.")
+    ] = Rule.SCREENED,
+    fit_logspace: Annotated[
+        bool, typer.Option("--fit-logspace", help="Fit blasst's a and b to logarithms.")
+    ] = False,
+    dtype: options.DtypeFlag = Dtype.AUTO,
+    trust_remote_code: options.TrustRemoteCode = False,
+    engine: engines.EngineFlag = engines.EngineName.AUTO,
+    tensor_parallel_size: engines.TensorParallelSize = None,
+    pipeline_parallel_size: engines.PipelineParallelSize = None,
+    gpu_memory_utilization: engines.GpuMemoryUtilization = None,
+    kv_cache_dtype: engines.KvCacheDtype = None,
+    attention_backend: engines.AttentionBackend = None,
+    engine_kwargs: engines.EngineKwargs = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find thresholds for a model, and verify them on held-out text.
+
+    The default goal is --max-kl 0.01, up to 32768 tokens on a GPU and 4096 on a CPU.
+    """
+    goal = Goal.if_any(max_kl, target_sparse_ratio) or Goal(DEFAULT_MAX_KL)
+    prompts = read_prompts(prompts_file) if prompts_file else None
+    check_writable(out)
+    page = out.with_suffix(".html")
+    if (
+        out.name == "config.json"
+        or out == page
+        or (prompts_file and out.resolve() == prompts_file.resolve())
+    ):
+        raise ThresherError(f"--out {out} would replace a config, the report or the prompts")
+    check_writable(page)
+    config = load_config(model)
+    record = Record(model, config.attention, goal)
+    config_path = checkpoint.writable_config(model, rule) if update_checkpoint_config else None
+    arguments = engines.vllm_arguments(
+        engine_kwargs,
+        tensor_parallel_size=tensor_parallel_size,
+        pipeline_parallel_size=pipeline_parallel_size,
+        gpu_memory_utilization=gpu_memory_utilization,
+        kv_cache_dtype=kv_cache_dtype,
+        attention_backend=attention_backend,
+    )
+    choice = engines.EngineChoice(config, engine, dtype, trust_remote_code, arguments)
+    engines.check_length(max_model_len or config.max_len, config)
+
+    gpu, tokenizer = engines.on_gpu(), engines.load_tokenizer(model, trust_remote_code)
+    max_len = max_model_len or engines.default_length(config)
+    corpus = build_corpus(
+        tokenizer, prompts, max_len, decode_tokens, texts or engines.default_texts()
+    )
+    if corpus.lengths[-1] < max_len:
+        output.note(f"The prompts reach {corpus.lengths[-1]} tokens, so calibration stops there.")
+
+    from thresher.calibration.calibrate import calibrate
+    from thresher.report.page import calibration_page
+
+    with choice.start(corpus.lengths[-1]) as running:
+        policy = calibrate(
+            running,
+            corpus,
+            record,
+            rule=rule,
+            fit_logspace=fit_logspace,
+            rounds=3 if gpu else 2,
+            track=output.track,
+        )
+    write_json(out, policy.to_json())
+    if config_path:
+        checkpoint.store(config_path, policy)
+    write_text(page, calibration_page(policy))
+
+    result = policy.record or record
+    if as_json:
+        fields = {key: result.to_json()[key] for key in ("model", "goal", "notes")}
+        quality = [asdict(row) for row in result.quality]
+        output.print_json(
+            {
+                "calibration": str(out),
+                "report": str(page),
+                "rule": rule,
+                **fields,
+                "quality": quality,
+            }
+        )
+        return
+    print(f"{model}, {goal}, on held-out text:")
+    output.print_quality(result.quality)
+    for line in result.notes:
+        print(line)
+    print(f"Wrote {out} and {page}" + (f", and updated {config_path}" if config_path else ""))

@@ -1,0 +1,65 @@
+"""Flags that several commands share. Those that vLLM has too carry its names."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from thresher.errors import ThresherError
+
+
+def token_count(text: str) -> int:
+    """32768, 32K or 32k. As in vLLM, K is 1024 and k is 1000."""
+    match = re.fullmatch(r"(\d{1,9})([kKmM]?)", str(text).strip())
+    if not match or not int(match[1]):
+        raise ThresherError(f"{text!r} is not a number of tokens, such as 32768 or 32K")
+    return int(match[1]) * {"": 1, "k": 1000, "K": 1024, "m": 10**6, "M": 2**20}[match[2]]
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    HALF = "half"
+    FLOAT32 = "float32"
+    FLOAT = "float"
+
+
+Model = Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, or a folder.")]
+CalibrationFile = Annotated[
+    Path | None,
+    typer.Option("--calibration", help="A calibration file. Default: the one in config.json."),
+]
+MaxKl = Annotated[
+    float | None, typer.Option("--max-kl", help="Budget of KL from dense, in nats per token.")
+]
+TargetSparseRatio = Annotated[
+    float | None,
+    typer.Option("--target-sparse-ratio", help="Share of tiles to skip, in place of --max-kl."),
+]
+PromptsFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--prompts-file",
+        help="A prompt per line, JSON Lines, or a folder of documents. Default: built-in texts.",
+    ),
+]
+MaxModelLen = Annotated[
+    int | None,
+    typer.Option("--max-model-len", parser=token_count, metavar="TOKENS", help="Longest length."),
+]
+DecodeTokens = Annotated[
+    int,
+    typer.Option("--decode-tokens", min=0, max=1024, help="Decode steps per text and length."),
+]
+Texts = Annotated[
+    int | None,
+    typer.Option("--texts", min=1, max=256, help="Texts per set. Default: 6 on a GPU, else 2."),
+]
+DtypeFlag = Annotated[Dtype, typer.Option("--dtype", help="Type of weights and activations.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the Python code that a model ships.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

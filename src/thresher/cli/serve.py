@@ -1,0 +1,36 @@
+"""`thresher serve`"""
+
+import os
+
+import typer
+
+from thresher.cli import options, output
+from thresher.errors import ThresherError
+from thresher.integrations.vllm.options import Options
+from thresher.integrations.vllm.serve import stock_server, thresher_server
+from thresher.models.config import load_config
+
+
+def command(
+    context: typer.Context,
+    model: options.Model,
+    calibration: options.CalibrationFile = None,
+    max_kl: options.MaxKl = None,
+    target_sparse_ratio: options.TargetSparseRatio = None,
+) -> None:
+    """Run `vllm serve` with skipping on. Flags not listed here go to vLLM.
+
+    --max-kl or --target-sparse-ratio picks another point of the calibration's curve.
+    """
+    if model.startswith("-"):
+        raise ThresherError(f"the model must come before vLLM's flags, such as {model}")
+    config = load_config(model)
+    if config.uses_mla:
+        output.note(f"Thresher: all layers of {model} run on vLLM's own kernel (MLA).")
+        arguments, environment = stock_server(model, context.args)
+    else:
+        path = str(calibration.absolute()) if calibration else None
+        settings = Options(path, max_kl, target_sparse_ratio)
+        settings.policy(config)  # bad input fails here, not minutes later in a worker
+        arguments, environment = thresher_server(model, context.args, settings)
+    os.execve(arguments[0], arguments, environment)

@@ -1,0 +1,1 @@
+"""Plugs Thresher into transformers and vLLM."""

@@ -1,0 +1,120 @@
+"""Calibration's engine on transformers, on one GPU or on the CPU."""
+
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from thresher.calibration.recorder import Layer, Recorder
+from thresher.calibration.samples import Sample
+from thresher.errors import ThresherError, first_line
+from thresher.integrations.transformers import NAME, Tap, attach, attention_modules
+from thresher.models.config import ModelConfig
+from thresher.paging.cache import PagedKV
+from thresher.policy.checkpoint import Policy
+from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, Rule
+from thresher.skip.options import Scoring
+
+CPU_CACHE_BYTES = 1 << 29
+
+
+def load_model(config: ModelConfig, dtype: str = "auto", trust_remote_code: bool = False) -> Any:
+    """On the GPU if there is one. "auto" is float32 on a CPU, and else the checkpoint's 16 bits."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if dtype == "auto":
+        stored = config.text.get("dtype") or config.text.get("torch_dtype")
+        dtype = "float32" if device == "cpu" else "float16" if stored == "float16" else "bfloat16"
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            config.name,
+            dtype=getattr(torch, dtype),
+            attn_implementation=NAME,
+            trust_remote_code=trust_remote_code,
+            use_safetensors=True,
+        )
+    except (ImportError, KeyError, OSError, SafetensorError, ValueError) as error:
+        raise ThresherError(
+            f"cannot load {config.name} as a causal language model: {first_line(error)}"
+        ) from None
+    return model.to(device).eval()
+
+
+class TransformersEngine:
+    """See `calibration.engine.Engine`."""
+
+    def __init__(
+        self, config: ModelConfig, dtype: str = "auto", trust_remote_code: bool = False
+    ) -> None:
+        self.model, self._shape = load_model(config, dtype, trust_remote_code), config.attention
+        self._recorder = Recorder()
+        self._page = torch.zeros(1, dtype=torch.int32, device=self.model.device)
+        for name, module in attention_modules(self.model).items():
+            decoder_layer = self.model.get_submodule(name.rpartition(".")[0])
+            self._recorder.watch(
+                module.layer_idx, decoder_layer, module, lambda linear, x: linear(x)
+            )
+        seen: list[Layer] = []
+        self.tap([0] * 8, lambda layer, *_: bool(seen.append(layer)))  # type: ignore[func-returns-value]
+        if not seen:
+            raise ThresherError(
+                f"{config.name} has no full causal attention that Thresher can take"
+            )
+
+    @torch.inference_mode()
+    def tap(self, tokens: list[int], tap: Tap, rows: Tensor | int = 1) -> Tensor:
+        """Runs `tokens`, showing each layer's attention to `tap`. Returns the logits of `rows`."""
+        attach(self.model, None).tap = tap
+        ids = torch.tensor([tokens], device=self.model.device)
+        return self.model(ids, use_cache=False, logits_to_keep=rows).logits[0]
+
+    def run(
+        self, sample: Sample, policy: Policy | None = None, collect: Rule | None = None
+    ) -> list[dict[str, Any]]:
+        def replay(layer: Layer, q: Tensor, kv: PagedKV, scoring: Scoring, out: Tensor) -> bool:
+            return self._recorder.attend(layer, q, kv, self._page, 0, scoring, out)
+
+        self._recorder.begin(sample, policy, collect)
+        rows = self._recorder.wanted(0, len(sample.tokens)).to(self.model.device)
+        self._recorder.record(self.tap(sample.tokens, replay, rows))
+        return [self._recorder.finish()]
+
+    def collected(self) -> list[list[dict[str, Any]]]:
+        return [self._recorder.collected()]
+
+    def forget(self) -> None:
+        self._recorder.forget()
+
+    def _batch_size(self, length: int) -> int:
+        """How many copies of a prompt's cache fit comfortably."""
+        shape, model = self._shape, self.model
+        free = torch.cuda.mem_get_info()[0] // 4 if model.device.type == "cuda" else CPU_CACHE_BYTES
+        token_bytes = (
+            2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * model.dtype.itemsize
+        )
+        return max(1, free // (length * token_bytes))
+
+    @torch.inference_mode()
+    def generate(
+        self, prompts: Sequence[list[int]], max_tokens: int, policy: Policy | None
+    ) -> list[list[int]]:
+        """What the prompts share is run once. Their ends are a chunk as long as a prompt's tail."""
+        attach(self.model, policy)
+        ids = torch.tensor(prompts, device=self.model.device)
+        shared = min(len(os.path.commonprefix(prompts)), ids.shape[1] - TAIL_BLOCKS * BLOCK_ROWS)  # type: ignore[type-var]  # noqa: RUF071
+        prefix = self.model(ids[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
+        answers = []
+        for new in ids[:, shared:].split(self._batch_size(ids.shape[1])):
+            cache, steps = copy.deepcopy(prefix), []
+            cache.reorder_cache(ids.new_zeros(len(new)))
+            for _ in range(max_tokens):
+                logits = self.model(
+                    new, past_key_values=cache, use_cache=True, logits_to_keep=1
+                ).logits
+                steps.append(new := logits.argmax(-1))
+            answers += torch.cat(steps, 1).tolist()
+        return answers

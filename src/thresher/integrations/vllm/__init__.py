@@ -1,0 +1,1 @@
+"""The vLLM attention backend, and what starts and observes it."""

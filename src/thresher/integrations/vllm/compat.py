@@ -1,0 +1,54 @@
+"""Everything that depends on vLLM's version.
+
+The backend derives from vLLM's own dense one and reads strides from the tensors, so the cache's
+shape, layout and update, which differ between versions, are inherited and need nothing here.
+"""
+
+import sys
+from importlib import metadata
+from typing import Any
+
+from packaging.version import Version
+
+from thresher.errors import ThresherError
+
+TESTED = ("0.26", "0.35")
+SERVE_COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+
+
+def installed_version() -> str | None:
+    try:
+        return metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def require() -> None:
+    if installed_version() is None:
+        raise ThresherError("vLLM is not installed; install thresher-attn with its `vllm` extra")
+
+
+def version_warning(version: str) -> str | None:
+    release = Version(version)
+    if f"{release.major}.{release.minor}" in TESTED:
+        return None
+    return f"Thresher is tested with vLLM {' and '.join(TESTED)}, not with {version}"
+
+
+def model_obstacle(vllm_config: Any) -> str | None:
+    """A setting of the whole engine under which attention is not plain causal attention."""
+    import vllm.envs
+
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    reasons = {
+        "decode context parallelism": parallel.decode_context_parallel_size > 1,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "bidirectional attention over media": model.is_mm_prefix_lm,
+        "a reference sliding window": model.rswa_window is not None,
+        "batch-invariant mode": vllm.envs.VLLM_BATCH_INVARIANT,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def shut_down(llm: Any) -> None:
+    llm.llm_engine.engine_core.shutdown()

@@ -1,0 +1,56 @@
+"""One of vLLM's attention layers, as our kernels see it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thresher.calibration.recorder import Layer
+from thresher.paging.cache import PagedKV
+from thresher.policy.rule import Phase
+from thresher.skip.options import Scoring, Skipping
+from thresher.skip.stats import TileStats
+
+FP8_NAMES = ("fp8", "fp8_e4m3")
+
+
+@dataclass
+class Served:
+    """What vLLM's constructor said of a layer, and what the worker's `Runtime` decided for it."""
+
+    num_q_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    softcap: float
+    sinks: Tensor | None
+    fp8: bool
+    obstacle: str | None  # why it runs on vLLM's own kernel, whatever the calibration
+    layer: Layer | None = None
+    skipping: Skipping = field(default_factory=Skipping)
+    stats: TileStats = field(default_factory=TileStats)
+
+    def skips_in(self, phases: tuple[Phase, ...]) -> bool:
+        return any(self.skipping.of(phase) is not None for phase in phases)
+
+    @property
+    def scoring(self) -> Scoring:
+        # Read at each call, since sinks are weights and load after the constructor.
+        return Scoring(self.scale, self.softcap, None if self.sinks is None else self.sinks.float())
+
+    def inputs(
+        self, module: Any, query: Tensor, cache: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, PagedKV]:
+        """From vLLM's `[pages, kv_heads, page_size, K then V]`, whatever its strides."""
+        if not self.fp8:
+            return query, PagedKV(*cache.transpose(1, 2).chunk(2, -1))
+        k, v = cache.view(torch.float8_e4m3fn).transpose(1, 2).chunk(2, -1)
+        q_scale, k_scale, v_scale = (
+            scale.reshape(-1).expand(self.num_kv_heads).contiguous()
+            for scale in (module._q_scale, module._k_scale, module._v_scale)
+        )
+        if query.dtype != dtype:  # vLLM quantised it for its own kernel
+            grouped = query.float().unflatten(1, (self.num_kv_heads, -1))
+            query = (grouped * q_scale[:, None, None]).flatten(1, 2).to(dtype)
+        return query, PagedKV(k, v, k_scale, v_scale)

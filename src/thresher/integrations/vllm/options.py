@@ -1,0 +1,50 @@
+"""Settings that reach vLLM's workers through the environment."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from thresher.models.config import ModelConfig
+from thresher.policy import checkpoint
+from thresher.policy.checkpoint import Policy
+from thresher.policy.fields import reading
+from thresher.policy.record import Goal
+
+VARIABLE = "THRESHER_OPTIONS"
+
+
+@dataclass(frozen=True)
+class Options:
+    calibration: str | None = None  # by default, the one in the model's config
+    max_kl: float | None = None
+    target_sparse_ratio: float | None = None
+    dense_backend: str = "FLASH_ATTN"
+    calibrating: bool = False  # start with no calibration, and take orders from `VllmEngine`
+
+    @staticmethod
+    def are_set() -> bool:
+        return VARIABLE in os.environ
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        with reading(VARIABLE):
+            return cls(**json.loads(os.environ.get(VARIABLE, "{}")))
+
+    def environment(self) -> dict[str, str]:
+        """The variables that an engine needs. Ray's workers are sent only those it is told of."""
+
+        def extended(name: str, entry: str) -> str:
+            return ",".join(filter(None, (os.environ.get(name), entry)))
+
+        ray = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+        variables = {VARIABLE: json.dumps(asdict(self)), ray: extended(ray, VARIABLE)}
+        if "VLLM_PLUGINS" in os.environ:  # an allow-list
+            variables["VLLM_PLUGINS"] = extended("VLLM_PLUGINS", "thresher")
+        return variables
+
+    def policy(self, model: ModelConfig) -> Policy:
+        goal = Goal.if_any(self.max_kl, self.target_sparse_ratio)
+        path = Path(self.calibration) if self.calibration else None
+        return checkpoint.for_model(model.name, model.document, model.attention, path, goal)

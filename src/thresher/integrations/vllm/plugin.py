@@ -1,0 +1,22 @@
+"""The entry point that vLLM loads in every process."""
+
+import logging
+
+from thresher.integrations.vllm.options import Options
+
+BACKEND = "thresher.integrations.vllm.backend.ThresherBackend"
+
+
+def register() -> None:
+    """Offers `--attention-backend CUSTOM`, which changes nothing until someone passes it.
+
+    Another plugin keeps that slot unless one of our own commands started this engine.
+    """
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    slot = AttentionBackendEnum.CUSTOM
+    if slot.is_overridden() and slot.get_path() != BACKEND:
+        if not Options.are_set():
+            return
+        logging.getLogger("vllm.thresher").warning("Thresher replaces %s", slot.get_path())
+    register_backend(slot, BACKEND)

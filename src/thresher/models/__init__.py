@@ -1,0 +1,1 @@
+"""Model shapes, read from config.json. No torch."""

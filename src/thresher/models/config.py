@@ -1,0 +1,71 @@
+"""A model's config.json, from a folder or the Hugging Face Hub, and its attention's shape."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from thresher.errors import ThresherError
+from thresher.files import read_json
+from thresher.policy.fields import count, reading
+from thresher.policy.record import AttentionShape
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    document: dict[str, Any]
+
+    @property
+    def text(self) -> dict[str, Any]:
+        """The language model's part, which multimodal models nest."""
+        nested = (self.document.get(key) for key in ("text_config", "llm_config"))
+        return next((part for part in nested if isinstance(part, dict)), self.document)
+
+    def size(self, *names: str, default: int | None = None) -> int:
+        """The first of these fields that is set."""
+        for name in names:
+            if self.text.get(name) is not None:
+                return count(self.text[name], name, high=1 << 30)
+        if default is None:
+            raise KeyError(names[0])
+        return default
+
+    @property
+    def max_len(self) -> int:
+        with reading(f"the config.json of {self.name}"):
+            return self.size("max_position_embeddings", "n_positions", default=1 << 30)
+
+    @property
+    def uses_mla(self) -> bool:
+        return bool(self.text.get("kv_lora_rank"))
+
+    @property
+    def attention(self) -> AttentionShape:
+        if self.uses_mla:
+            raise ThresherError(f"{self.name} uses MLA, which skip-softmax does not cover")
+        if self.document.get("is_encoder_decoder"):
+            raise ThresherError(f"{self.name} is an encoder-decoder, not a causal language model")
+        with reading(f"{self.name} is no transformer language model, by its config.json"):
+            heads = self.size("num_attention_heads", "n_head")
+            return AttentionShape(
+                self.size("num_hidden_layers", "n_layer"),
+                heads,
+                self.size("num_key_value_heads", default=heads),
+                self.size("head_dim", default=self.size("hidden_size", "n_embd") // heads),
+            )
+
+
+def load_config(model: str) -> ModelConfig:
+    """`model` is a folder or a name on the Hub."""
+    if Path(model).is_dir():
+        return ModelConfig(model, read_json(Path(model, "config.json")))
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = hf_hub_download(model, "config.json")
+    except (OSError, ValueError) as error:
+        raise ThresherError(
+            f"{model} is not a folder, and the Hugging Face Hub gave no model of that name "
+            f"({type(error).__name__})"
+        ) from None
+    return ModelConfig(model, read_json(Path(path)))

@@ -1,0 +1,179 @@
+"""Our kernels beside the dense peer. Selection is timed with them; outputs are checked first."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from thresher.calibration.engine import Track
+from thresher.calibration.recorder import Layer
+from thresher.integrations.transformers_engine import TransformersEngine
+from thresher.paging.cache import PagedKV
+from thresher.perf.cases import Problem, paged, planted
+from thresher.perf.peers import dense_peer
+from thresher.perf.timing import graphed, median_ms
+from thresher.policy.checkpoint import Policy
+from thresher.policy.rule import BLOCK_ROWS, Phase
+from thresher.skip import attention, reference
+from thresher.skip.options import Routing, Scoring, Skipping
+from thresher.skip.stats import TileStats
+
+TOLERANCE = 0.02
+"""Relative error allowed between outputs that differ only by rounding."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    case: str
+    data: str  # "planted" or "real"
+    sparsity: float
+    error: float  # relative to the peer's dense output
+    ms: float
+    peer: str
+    peer_ms: float
+    workspace_bytes: int | None = None
+
+    @property
+    def speedup(self) -> float:
+        return self.peer_ms / self.ms
+
+
+@dataclass(frozen=True)
+class Case:
+    """`requests` alike, of `q_len` new tokens among `kv_len`. Sparsity 0 turns skipping off."""
+
+    requests: int
+    q_len: int
+    kv_len: int
+    sparsities: tuple[float, ...]
+    graph: bool = False
+
+    def __str__(self) -> str:
+        if self.q_len > 1:
+            return f"prefill {self.q_len} of {self.kv_len}"
+        return f"decode {self.requests} x {self.kv_len}" + ", graph" * self.graph
+
+
+GPU_CASES = (
+    Case(1, 32768, 32768, (0, 0.5, 0.75, 0.9)),
+    Case(1, 8192, 131072, (0, 0.5, 0.75, 0.9)),
+    Case(32, 1, 32768, (0, 0.75, 0.85)),
+    Case(32, 1, 32768, (0, 0.75, 0.85), graph=True),
+    Case(1, 1, 131072, (0, 0.85), graph=True),
+)
+CPU_CASES = (Case(1, 512, 4096, (0, 0.75)), Case(2, 1, 4096, (0, 0.75)))
+
+
+def _error(out: Tensor, expected: Tensor, dim: int | None = None) -> float:
+    """Relative, over everything or for the worst vector along `dim`."""
+    return float(((out - expected).float().norm(dim=dim) / expected.float().norm(dim=dim)).max())
+
+
+def _require(error: float, case: object) -> None:
+    if not error < TOLERANCE:
+        raise RuntimeError(f"{case}: the output is off by {error:.3g}, so it was not timed")
+
+
+def _workspace(run: Callable[[], Tensor], device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    return -run().nbytes + torch.cuda.max_memory_allocated(device) - before
+
+
+def _planted(case: Case, sparsity: float, device: torch.device, **shape: int) -> Timing:
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    lengths = [(case.q_len, case.kv_len)] * case.requests
+    problem = planted(lengths, sparsity=sparsity, dtype=dtype, device=device, **shape)  # type: ignore[arg-type]
+    peer, stats = dense_peer(problem, problem.q.shape[2] ** -0.5), TileStats()
+
+    def ours(stats: TileStats | None = None) -> Tensor:
+        return attention.paged_attention(
+            *problem.tensors, threshold=1e-3 if sparsity else None, stats=stats
+        )  # type: ignore[arg-type,misc]
+
+    error = _error(ours(stats), peer.run(), dim=-1)
+    _require(error, case)
+    workspace = _workspace(ours, device)
+    runs: list[Callable[[], object]] = [ours, peer.run]
+    ms, peer_ms = median_ms([graphed(run) for run in runs] if case.graph else runs, device)
+    return Timing(str(case), "planted", stats.sparsity, error, ms, peer.name, peer_ms, workspace)
+
+
+def bench_planted(device: torch.device, track: Track, **shape: int) -> Iterator[Timing]:
+    """`shape` is heads, head size and page size; see `cases.planted`."""
+    cases = GPU_CASES if device.type == "cuda" else CPU_CASES
+    for case, sparsity in track([(c, s) for c in cases for s in c.sparsities], "Planted data"):
+        yield _planted(case, sparsity, device, **shape)
+
+
+def _real(name: str, problem: Problem, skipping: Skipping, scoring: Scoring) -> Timing:
+    q, kv, batch = problem.q, problem.kv, problem.batch
+    peer, stats, out = dense_peer(problem, scoring.scale), TileStats(), torch.empty_like(q)
+
+    def ours(stats: TileStats | None = None) -> None:
+        attention.attend(
+            q, kv, batch, out, skipping=skipping, scoring=scoring, routing=Routing(), stats=stats
+        )
+
+    ours(stats)
+    # The reference is slow, so it checks the first request's last block, which has the most tiles.
+    q_len = int(batch.cu_seqlens_q[1])
+    rows = slice((q_len - 1) // BLOCK_ROWS * BLOCK_ROWS, q_len)
+    if q_len == 1 or q_len - rows.start > 1:
+        starts = batch.kv_lens.new_tensor([0, q_len - rows.start])
+        tail = replace(
+            batch, page_table=batch.page_table[:1], cu_seqlens_q=starts, kv_lens=batch.kv_lens[:1]
+        )
+        expected = torch.empty_like(q[rows])
+        reference.attend(
+            q[rows], kv, tail, expected, skipping=skipping, scoring=scoring, routing=Routing()
+        )
+        _require(_error(out[rows], expected), name)
+    runs: list[Callable[[], object]] = [ours, peer.run]
+    in_graph = q.is_cuda and q_len == 1
+    ms, peer_ms = median_ms([graphed(run) for run in runs] if in_graph else runs, q.device, 20)
+    return Timing(name, "real", stats.sparsity, _error(out, peer.run()), ms, peer.name, peer_ms)
+
+
+def bench_real(
+    engine: TransformersEngine, policy: Policy, tokens: list[int], page_size: int
+) -> list[Timing]:
+    """Each layer's dense activations on `tokens`, under its thresholds. Times add over layers."""
+    length, requests = len(tokens), 32 if engine.model.device.type == "cuda" else 2
+    cases = {
+        Phase.PREFILL: Case(1, length, length, ()),
+        Phase.DECODE: Case(requests, 1, length, (), requests > 2),
+    }
+    layers: dict[Phase, list[Timing]] = {phase: [] for phase in Phase}
+
+    def tap(layer: Layer, q: Tensor, kv: PagedKV, scoring: Scoring, _: Tensor) -> bool:
+        skipping = Skipping.from_policy(
+            policy, layer.index, layer.name, layer.heads, length, q.device
+        )
+        rows = torch.cat([kv.k[0], kv.v[0]], -1)
+        # Decode requests are the text's last steps, each with pages of its own.
+        prefixes = [rows[: length - back] for back in reversed(range(requests))]
+        problems = {
+            Phase.PREFILL: paged(q.contiguous(), [rows], [length], page_size=page_size),
+            Phase.DECODE: paged(
+                q[-requests:].contiguous(), prefixes, [1] * requests, page_size=page_size
+            ),
+        }
+        for phase, problem in problems.items():
+            layers[phase].append(_real(str(cases[phase]), problem, skipping, scoring))
+        return False
+
+    engine.tap(tokens, tap)
+    return [
+        replace(
+            rows[0],
+            sparsity=sum(row.sparsity for row in rows) / len(rows),
+            error=sum(row.error for row in rows) / len(rows),
+            ms=sum(row.ms for row in rows),
+            peer_ms=sum(row.peer_ms for row in rows),
+        )
+        for rows in layers.values()
+    ]

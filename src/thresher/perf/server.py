@@ -1,0 +1,92 @@
+"""A vLLM server in a child process on this machine's loopback, and a client for it."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+from urllib.request import ProxyHandler, Request, build_opener
+
+from thresher.policy.rule import Phase
+
+START_TIMEOUT_S = 1800
+REQUEST_TIMEOUT_S = 600
+
+
+class Server:
+    """Starts on entry without waiting, so that several can start side by side."""
+
+    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+        self._environment, self._opener = environment, build_opener(ProxyHandler({}))
+
+    def __enter__(self) -> Self:
+        self._log = tempfile.NamedTemporaryFile(prefix="thresher-server-")
+        self.process = subprocess.Popen(
+            self._command,
+            env=self._environment,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._log.close()
+
+    @property
+    def log(self) -> str:
+        return Path(self._log.name).read_text(errors="replace")
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError):
+                self.get("/health")
+                return
+            time.sleep(0.2)
+        raise RuntimeError(f"the server did not start; its log ends:\n{self.log[-12000:]}")
+
+    def get(self, path: str) -> str:
+        with self._opener.open(self.url + path, timeout=REQUEST_TIMEOUT_S) as response:
+            return response.read().decode()
+
+    def _post(self, fields: dict[str, Any]) -> Any:
+        """Greedy, to the full length, and sharing no cached prefix, unless `fields` say so."""
+        body = {"temperature": 0, "ignore_eos": True, "cache_salt": uuid.uuid4().hex} | fields
+        headers = {"Content-Type": "application/json"}
+        request = Request(self.url + "/v1/completions", json.dumps(body).encode(), headers)
+        return self._opener.open(request, timeout=REQUEST_TIMEOUT_S)
+
+    def complete(self, **fields: Any) -> dict[str, Any]:
+        with self._post(fields) as response:
+            return json.load(response)
+
+    def stream(self, **fields: Any) -> Iterator[dict[str, Any]]:
+        with self._post(fields | {"stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
+
+    def tiles(self, phase: Phase) -> tuple[int, int]:
+        """(seen, skipped) so far; zeros on a stock server."""
+        pattern = rf'thresher_tiles_\w+_total{{phase="{phase}"}} (\d+)'
+        seen, skipped = map(int, re.findall(pattern, self.get("/metrics")) or (0, 0))
+        return seen, skipped

@@ -1,0 +1,52 @@
+"""Times competitors in turns, so that all of them meet the same clocks and temperature."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+ROUNDS = 3
+FLUSH_BYTES = 256 << 20
+"""Several times any GPU's L2, which is emptied before each run."""
+
+
+def graphed(run: Callable[[], object]) -> Callable[[], object]:
+    """`run` captured in a CUDA graph, as an engine runs decode."""
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
+def _times(run: Callable[[], object], repeats: int, device: torch.device) -> list[float]:
+    if device.type != "cuda":
+        marks = [time.perf_counter()]
+        for _ in range(repeats):
+            run()
+            marks.append(time.perf_counter())
+        return [1e3 * (end - start) for start, end in zip(marks, marks[1:], strict=False)]  # noqa: RUF007
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        run()
+        end.record()
+    torch.cuda.synchronize(device)
+    return [start.elapsed_time(end) for start, end in events]
+
+
+def median_ms(
+    runs: Sequence[Callable[[], object]], device: torch.device, budget_ms: float = 150.0
+) -> list[float]:
+    """The median milliseconds of each, from about `budget_ms` of warm runs apiece."""
+    repeats = [
+        max(1, min(100, int(budget_ms / ROUNDS / min(_times(run, 2, device))))) for run in runs
+    ]
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(ROUNDS):
+        for own, run, count in zip(times, runs, repeats, strict=True):
+            own += _times(run, count, device)
+    return [statistics.median(own) for own in times]

@@ -1,0 +1,179 @@
+"""The calibration of the `screened` rule: curves by length, and the points chosen on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from thresher.errors import ThresherError
+from thresher.policy import rule as sizes
+from thresher.policy.curve import OFF, Curve, Floats
+from thresher.policy.fields import count, number
+from thresher.policy.record import Goal, Record
+from thresher.policy.rule import LENGTH_STEP, Phase, Rule
+
+SETTINGS = {
+    "name": Rule.SCREENED.value,
+    "block_rows": sizes.BLOCK_ROWS,
+    "tile_keys": sizes.TILE_KEYS,
+    "local_keys": sizes.LOCAL_KEYS,
+    "query_stride": sizes.QUERY_STRIDE,
+    "tail_blocks": sizes.TAIL_BLOCKS,
+}
+
+MEASURED_FROM = 0.75
+"""A length's error and KL are measured from this share of it on."""
+
+DECODE_SHARE = 1.0
+"""Under a KL budget decode may add this share of prefill's error, which it also inherits."""
+
+KL_AIM = 0.75
+"""Thresholds are tuned for this share of a KL budget, to leave room for other texts."""
+
+MIN_SPARSITY = 0.05
+"""Under a KL budget, a phase that could skip less than this is left dense."""
+
+
+@dataclass(frozen=True)
+class Band:
+    """The lengths from the previous band's up to `length`.
+
+    Prefill holds one set of thresholds over the band and its sparsity is that of the band's
+    queries. Decode's hold at `length`, and are blended with the neighbouring band's in between.
+    """
+
+    length: int
+    curves: dict[Phase, Curve]
+    chosen: dict[Phase, float]
+    tried: tuple[tuple[float, float], ...] = ()  # (prefill error, measured KL)
+
+    def at_sparsity(self, wanted: dict[Phase, float]) -> Self:
+        chosen = {p: float(np.clip(wanted[p], 0, c.reach)) for p, c in self.curves.items()}
+        return replace(self, chosen=chosen)
+
+    def at_error(self, error: float) -> Self:
+        shares = {Phase.PREFILL: 1.0, Phase.DECODE: DECODE_SHARE}
+        wanted = {p: curve.sparsity_at(error * shares[p]) for p, curve in self.curves.items()}
+        return self.at_sparsity({p: s if s >= MIN_SPARSITY else 0 for p, s in wanted.items()})
+
+    @property
+    def error(self) -> float:
+        return self.curves[Phase.PREFILL].error_at(self.chosen[Phase.PREFILL])
+
+    def error_for(self, kl: float) -> float:
+        """Reads the measured KL backwards. Outside what was tried, it errs towards less error."""
+        errors, kls = np.array(sorted(pair for pair in self.tried if min(pair) > 0) or [(0, 1)]).T
+        kls = np.maximum.accumulate(kls)
+        if kl <= kls[0] or not errors[0]:
+            return float(errors[0] * (kl / kls[0]) ** 1.5)
+        if kl >= kls[-1]:
+            return float(errors[-1] * kl / kls[-1])
+        return float(np.exp(np.interp(np.log(kl), np.log(kls), np.log(errors))))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    record: Record
+    bands: tuple[Band, ...]
+
+    rule: ClassVar[Rule] = Rule.SCREENED
+    per_key: ClassVar[bool] = False
+
+    def min_length(self, phase: Phase, min_sparsity: float = 0.0) -> int | None:
+        """Shorter requests are dense. None if no length skips more than `min_sparsity`."""
+        start = int(self.bands[0].length * MEASURED_FROM)
+        for band in self.bands:
+            if band.chosen.get(phase, 0) > min_sparsity:
+                return start
+            start = band.length + 1
+        return None
+
+    @cached_property
+    def log2_thresholds(self) -> dict[Phase, Floats]:
+        """The chosen ones, `[bands, layers, heads]`, for the phases that were calibrated."""
+        return {
+            phase: np.stack([b.curves[phase].thresholds_at(b.chosen[phase]) for b in self.bands])
+            for phase in self.bands[0].curves
+        }
+
+    def table(self, phase: Phase, layer: int, name: str, max_len: int) -> Floats | None:
+        """The rows of `skip.options.Thresholds`, or None if the layer never skips in `phase`."""
+        if phase not in self.log2_thresholds:
+            return None
+        by_band = self.log2_thresholds[phase][:, layer]
+        if (by_band <= OFF).all():
+            return None
+        lengths = np.array([band.length for band in self.bands])
+        visible = np.arange(1, max_len // LENGTH_STEP + 2) * LENGTH_STEP
+        if phase is Phase.PREFILL:
+            rows = by_band[np.searchsorted(lengths[:-1], visible)]
+        else:
+            places = np.log(visible), np.log(lengths)
+            rows = np.stack([np.interp(*places, head) for head in by_band.T], 1)
+        # Past the lengths measured, the weight that skipped tiles can hold in all stays the same.
+        return np.where(rows > OFF, 2**rows, 0) * np.minimum(lengths[-1] / visible, 1)[:, None]
+
+    def at_sparsity(self, target: float, bias: Sequence[dict[Phase, float]] = ()) -> Self:
+        """Aims at `target` for whole prompts of each length, so later bands make up for earlier.
+
+        `bias` is, per band, how much more than its curve a band was seen to skip.
+        """
+        bands, start, skipped = [], 0, 0.0
+        for index, band in enumerate(self.bands):
+            extra = bias[index] if bias else dict.fromkeys(Phase, 0.0)
+            tiles = band.length**2 - start**2
+            wanted = {
+                Phase.PREFILL: (target * band.length**2 - skipped) / tiles,
+                Phase.DECODE: target,
+            }
+            bands.append(band.at_sparsity({phase: wanted[phase] - extra[phase] for phase in Phase}))
+            skipped += (bands[-1].chosen[Phase.PREFILL] + extra[Phase.PREFILL]) * tiles
+            start = band.length
+        return replace(self, bands=tuple(bands))
+
+    def retarget(self, goal: Goal) -> Self:
+        """Another point of the stored curves. Its quality is estimated, not verified."""
+        if goal == self.record.goal:
+            return self
+        moved = replace(self, record=replace(self.record, goal=goal, quality=(), notes=()))
+        if goal.max_kl is None:
+            return moved.at_sparsity(goal.target_sparse_ratio or 0.0)
+        aim = KL_AIM * goal.max_kl
+        return replace(moved, bands=tuple(b.at_error(b.error_for(aim)) for b in self.bands))
+
+    def __str__(self) -> str:
+        state = "verified" if self.record.quality else "read off the stored curve"
+        return f"screened rule, {self.record.goal} ({state}), to {self.bands[-1].length} tokens"
+
+    def to_json(self) -> dict[str, Any]:
+        bands = [
+            {"length": band.length, "tried": [list(pair) for pair in band.tried]}
+            | {
+                phase.value: {"sparsity": band.chosen[phase], "curve": curve.to_json()}
+                for phase, curve in band.curves.items()
+            }
+            for band in self.bands
+        ]
+        return self.record.to_json() | {"rule": SETTINGS, "bands": bands}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Self:
+        record = Record.from_json(document)
+        if document["rule"] != SETTINGS:
+            raise ThresherError(f"this Thresher has no kernels for the rule {document['rule']}")
+        phases = list(Phase) if Phase.DECODE in document["bands"][0] else [Phase.PREFILL]
+        bands = tuple(
+            Band(
+                count(band["length"], "length"),
+                {phase: Curve.from_json(band[phase]["curve"], record.shape) for phase in phases},
+                {phase: number(band[phase]["sparsity"], "sparsity", high=1) for phase in phases},
+                tuple((number(error, "error"), number(kl, "kl")) for error, kl in band["tried"]),
+            )
+            for band in document["bands"]
+        )
+        if any(short.length >= long.length for short, long in pairwise(bands)):
+            raise ThresherError("its lengths must rise")
+        return cls(record, bands)

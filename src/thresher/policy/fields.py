@@ -1,0 +1,35 @@
+"""Checked access to the numbers of a JSON document."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from thresher.errors import ThresherError
+
+
+def number(value: object, name: str, low: float = 0.0, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ThresherError(f"{name} must be a number; got {value!r}")
+    if not low <= value <= high or abs(value) == math.inf:
+        limits = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ThresherError(f"{name} must be a finite number {limits}; got {value}")
+    return float(value)
+
+
+def count(value: object, name: str, low: int = 1, high: int = 1 << 24) -> int:
+    if not number(value, name, low, high).is_integer():
+        raise ThresherError(f"{name} must be a whole number; got {value}")
+    return int(number(value, name))
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Names `source` in whatever goes wrong while a document from it is taken apart."""
+    try:
+        yield
+    except ThresherError as error:
+        raise ThresherError(f"{source}: {error}") from None
+    except KeyError as error:
+        raise ThresherError(f"{source}: the field {error} is missing") from None
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+        raise ThresherError(f"{source} is damaged: {error}") from None

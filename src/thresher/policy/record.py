@@ -1,0 +1,138 @@
+"""What a calibration says about its making: the model, the goal and what was measured."""
+
+import math
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+from thresher import __version__
+from thresher.errors import ThresherError
+from thresher.policy.fields import count, number
+
+FORMAT, VERSION = "thresher-calibration", 1
+DEFAULT_MAX_KL = 0.01
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    num_layers: int
+    num_q_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.num_layers} layers with {self.num_q_heads} query and {self.num_kv_heads} KV "
+            f"heads of {self.head_dim}"
+        )
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A budget of KL(dense || sparse) in nats per token, or a share of tiles to skip."""
+
+    max_kl: float | None = None
+    target_sparse_ratio: float | None = None
+
+    def __post_init__(self) -> None:
+        kl, ratio = self.max_kl, self.target_sparse_ratio
+        if (kl is None) == (ratio is None):
+            raise ThresherError("give either --max-kl or --target-sparse-ratio, not both")
+        if kl is not None and not 0 < kl < math.inf:
+            raise ThresherError(f"--max-kl must be a positive number, such as 0.01; got {kl}")
+        if ratio is not None and not 0 <= ratio < 1:
+            raise ThresherError(
+                f"--target-sparse-ratio must lie in [0, 1), such as 0.5; got {ratio}"
+            )
+
+    @classmethod
+    def if_any(cls, max_kl: float | None, target_sparse_ratio: float | None) -> Self | None:
+        if max_kl is None and target_sparse_ratio is None:
+            return None
+        return cls(max_kl, target_sparse_ratio)
+
+    def __str__(self) -> str:
+        if self.max_kl is not None:
+            return f"KL at most {self.max_kl:g}"
+        return f"{self.target_sparse_ratio:.0%} of tiles skipped"
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Sparse against dense on prompts of one length. Decode follows a sparse prefill.
+
+    `kl` is the larger of the two phases' means and `kl_bound` that of mean plus standard error
+    over texts. `recall_lost` and `recall_gained` count the questions that only one side answered.
+    """
+
+    length: int
+    texts: int
+    prefill_sparsity: float
+    decode_sparsity: float
+    kl: float
+    kl_bound: float
+    prefill_kl: float
+    decode_kl: float
+    top1_agreement: float
+    perplexity: float
+    dense_perplexity: float
+    questions: int
+    recall: float
+    dense_recall: float
+    recall_lost: int
+    recall_gained: int
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Self:
+        values: dict[str, Any] = {
+            f.name: count(row[f.name], f.name, 0) if f.type is int else number(row[f.name], f.name)
+            for f in fields(cls)
+        }
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Record:
+    """`quality` is from held-out text. `trials` are the settings tried on the tuning text."""
+
+    model: str
+    shape: AttentionShape
+    goal: Goal
+    quality: tuple[Quality, ...] = ()
+    trials: tuple[Quality, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def check(self, shape: AttentionShape) -> None:
+        if shape != self.shape:
+            raise ThresherError(
+                f"the calibration was made for {self.model!r} ({self.shape}), but this model has "
+                f"{shape}; calibrate this model"
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "producer": f"thresher-attn {__version__}",
+            "model": {"name": self.model, **asdict(self.shape)},
+            "goal": {name: value for name, value in asdict(self.goal).items() if value is not None},
+            "quality": [asdict(row) for row in self.quality],
+            "notes": list(self.notes),
+            "trials": [asdict(row) for row in self.trials],
+        }
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Self:
+        if count(document["version"], "version") != VERSION:
+            raise ThresherError(
+                f"it has format version {document['version']} and this Thresher reads version "
+                f"{VERSION}; upgrade thresher-attn"
+            )
+        model = document["model"]
+        return cls(
+            str(model["name"]),
+            AttentionShape(*(count(model[f.name], f.name) for f in fields(AttentionShape))),
+            Goal(**{name: number(value, name) for name, value in document["goal"].items()}),
+            tuple(map(Quality.from_json, document["quality"])),
+            tuple(map(Quality.from_json, document["trials"])),
+            tuple(map(str, document["notes"])),
+        )

@@ -1,0 +1,39 @@
+"""A calibration as one HTML page that loads nothing else."""
+
+import base64
+
+from jinja2 import Environment, PackageLoader
+
+from thresher.policy.calibration import Calibration
+from thresher.policy.checkpoint import Policy
+from thresher.report import charts, table
+
+
+def calibration_page(policy: Policy) -> str:
+    record, sections = policy.record, []
+    if record and record.trials:
+        caption = (
+            "Lines join the settings tried on the tuning text. Decode follows a sparse prefill."
+        )
+        sections.append(
+            ("Quality against sparsity", caption, charts.quality_against_sparsity(record))
+        )
+    if record and record.quality:
+        sections.append(("By length", "On held-out text.", charts.by_length(record.quality)))
+    if isinstance(policy, Calibration):
+        caption = (
+            f"At {policy.bands[-1].length} tokens. A brighter head skips tiles of more weight; "
+            "a grey one skips none."
+        )
+        sections.append(("Thresholds by layer and head", caption, charts.heat_map(policy)))
+    environment = Environment(loader=PackageLoader("thresher.report", ""), autoescape=True)
+    return environment.get_template("calibration.html").render(
+        policy=policy,
+        record=record,
+        headers=table.HEADERS,
+        rows=[table.cells(row) for row in record.quality] if record else [],
+        charts=[
+            (title, caption, "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode())
+            for title, caption, svg in sections
+        ],
+    )

@@ -1,0 +1,72 @@
+"""Runs the real vLLM on the CPU, from the folder that `.ci/install-engines` fills."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ENTRY_POINTS = """\
+[vllm.platform_plugins]
+cpu_vllm = cpu_vllm:platform
+[vllm.general_plugins]
+cpu_vllm = cpu_vllm:register
+"""
+
+
+class Installation:
+    """One version of vLLM beside our package, entry point included."""
+
+    def __init__(self, root, version, plugin_metadata):
+        self.version, self.python = version, str(root / "venv/bin/python")
+        paths = root / f"vllm-{version}", Path(__file__).parent, plugin_metadata
+        self.environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | {
+            "PYTHONPATH": os.pathsep.join(map(str, paths)),
+            "HF_HUB_OFFLINE": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "OMP_NUM_THREADS": "1",
+            "TORCHDYNAMO_DISABLE": "1",
+        }
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        self.settings = {
+            "block_size": 32,
+            "max_num_batched_tokens": 768,
+            "kv_cache_memory_bytes": 64 << 20,
+            "gpu_memory_utilization": 0.05,
+            "compilation_config": {"custom_ops": ["none"]},
+        }
+
+    def command(self, *arguments):
+        return [self.python, "-m", "thresher", *map(str, arguments)]
+
+    def thresher(self, *arguments):
+        """The JSON result of a command that starts an engine."""
+        more = "--engine", "vllm", "--dtype", "float32", "--json"
+        command = self.command(*arguments, *more, "--engine_kwargs", json.dumps(self.settings))
+        done = subprocess.run(
+            command, env=self.environment, capture_output=True, text=True, timeout=400
+        )
+        assert done.returncode == 0, done.stderr[-6000:]
+        return json.loads(done.stdout)
+
+    def server_flags(self):
+        pairs = ((f"--{name}", json.dumps(value)) for name, value in self.settings.items())
+        return ["--enforce-eager", "--dtype", "float32", *(part for pair in pairs for part in pair)]
+
+
+@pytest.fixture(scope="session", params=["0.26.0", "0.35.0"])
+def vllm(request, tmp_path_factory):
+    if "THRESHER_TEST_ENGINES" not in os.environ:
+        pytest.skip("needs THRESHER_TEST_ENGINES; see .ci/install-engines")
+    folder = tmp_path_factory.mktemp("plugin")
+    metadata = folder / "cpu_vllm-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_vllm\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(ENTRY_POINTS)
+    return Installation(Path(os.environ["THRESHER_TEST_ENGINES"]).absolute(), request.param, folder)

@@ -1,0 +1,20 @@
+"""A vLLM plugin for tests, under which its CUDA wheels run on a CPU.
+
+The scheduler, cache, model code and attention layer stay vLLM's own. The plugin supplies the
+platform, the few compiled operators that the CPU runner calls, and a dense backend in PyTorch.
+"""
+
+
+def platform():
+    return "cpu_vllm.platforms.PlainCpu"
+
+
+def register():
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    from cpu_vllm import operators
+
+    operators.install()
+    for slot in ("CPU_ATTN", "FLASH_ATTN", "FLASHINFER"):
+        name = "HeadsFirstBackend" if slot == "FLASHINFER" else "DenseBackend"
+        register_backend(AttentionBackendEnum[slot], f"cpu_vllm.dense.{name}")

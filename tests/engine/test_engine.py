@@ -1,0 +1,106 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from thresher.perf.server import Server
+from thresher.policy import checkpoint
+from thresher.policy.rule import Phase
+
+CALIBRATE = "--max_model_len", 2048, "--texts", 2, "--decode_tokens", 32
+
+
+def greedy(folder, prompt, count):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    ids = model.generate(torch.tensor([prompt]), max_new_tokens=count, min_new_tokens=count)
+    return ids[0, len(prompt) :].tolist()
+
+
+def served_tokens(server, prompt, count=8):
+    answer = server.complete(prompt=prompt, max_tokens=count, return_token_ids=True)
+    return answer["choices"][0]["token_ids"]
+
+
+def assert_same_curves(path, expected_path):
+    """vLLM's chunks cut blocks elsewhere, so the two agree closely but not exactly."""
+    for band, expected in zip(
+        *(checkpoint.load(p).bands for p in (path, expected_path)), strict=True
+    ):
+        for phase in Phase:
+            curve, other = band.curves[phase], expected.curves[phase]
+            sparsity = 0.8 * other.reach
+            assert curve.sparsity_at(other.error_at(sparsity)) == pytest.approx(sparsity, abs=0.04)
+            difference = curve.thresholds_at(sparsity) - other.thresholds_at(sparsity)
+            assert np.median(np.abs(difference)) <= 1
+
+
+def test_calibrates_and_serves(vllm, model_folder, calibration_file, tmp_path):
+    out = tmp_path / "calibration.json"
+    result = vllm.thresher("calibrate", model_folder, "--out", out, *CALIBRATE)
+    predicted = result["quality"][-1]
+    assert predicted["kl"] <= 0.01
+    assert predicted["prefill_sparsity"] > 0.2
+    assert_same_curves(out, calibration_file)
+
+    command = vllm.command("serve", model_folder, "--calibration", out, *vllm.server_flags())
+    with Server(command, vllm.environment) as server:
+        server.wait()
+        assert "2 layers skip tiles" in server.log
+        short = tiny.tokens(100)
+        expected = greedy(model_folder, short, 8)
+        assert served_tokens(server, short) == expected
+        assert server.tiles(Phase.PREFILL) == server.tiles(Phase.DECODE) == (0, 0)
+
+        # Short and long requests share steps, and the short ones must not notice.
+        prompts = [tiny.tokens(2000), short, tiny.tokens(2010, seed=1), short]
+        with ThreadPoolExecutor(4) as pool:
+            answers = list(pool.map(lambda prompt: served_tokens(server, prompt), prompts))
+        assert answers[1] == answers[3] == expected
+        for phase in Phase:
+            seen, skipped = server.tiles(phase)
+            assert skipped / seen == pytest.approx(predicted[f"{phase}_sparsity"], abs=0.07)
+
+
+def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):
+    """A threshold too small to skip anything still sends long requests through our kernels."""
+    kinds = ["sliding_attention", "full_attention", "full_attention"]
+    settings = {"use_sliding_window": True, "sliding_window": 64, "layer_types": kinds}
+    folder = tiny.save_model(tmp_path, "qwen3", num_hidden_layers=3, **settings)
+    config = json.loads((folder / "config.json").read_text())
+    group = {"algorithm": "skip_softmax", "threshold_scale_factor": 1e-30, "ignore": ["layers.2"]}
+    config["sparse_attention_config"] = {"config_groups": {"group_0": group}}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    with Server(vllm.command("serve", folder, *vllm.server_flags()), vllm.environment) as server:
+        server.wait()
+        assert "1 layers skip tiles" in server.log
+        assert "(sliding window): layers 0." in server.log
+        assert "is off): layers 2." in server.log
+        prompt = tiny.tokens(1111)
+        assert served_tokens(server, prompt) == greedy(folder, prompt, 8)
+        for phase in Phase:
+            seen, skipped = server.tiles(phase)
+            assert seen > 0
+            assert skipped == 0
+
+
+@pytest.mark.parametrize("parallel", ["--tensor_parallel_size", "--pipeline_parallel_size"])
+def test_two_ranks_find_the_same_curves(vllm, parallel, model_folder, calibration_file, tmp_path):
+    out = tmp_path / "calibration.json"
+    flags = parallel, 2, "--attention_backend", "FLASHINFER"
+    result = vllm.thresher("calibrate", model_folder, "--out", out, *CALIBRATE, *flags)
+    assert result["quality"][-1]["kl"] <= 0.01
+    assert_same_curves(out, calibration_file)
+
+
+def test_evaluates_as_transformers_does(vllm, model_folder, calibration_file):
+    flags = "--calibration", calibration_file, "--lengths", 2048, "--questions", 8
+    (row,) = vllm.thresher("eval", model_folder, *flags)["quality"]
+    verified = checkpoint.load(calibration_file).record.quality[-1]
+    assert row["prefill_sparsity"] == pytest.approx(verified.prefill_sparsity, abs=0.03)
+    assert 0 < row["kl"] < 0.015
+    assert row["tasks"]["single_key"]["questions"] == 8

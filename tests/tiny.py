@@ -1,0 +1,59 @@
+"""Tiny models made on the spot, whose attention has something to skip."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def byte_tokenizer():
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<end>",
+        pad_token="<end>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def make_model(kind="llama", **overrides):
+    """Equal biases on q and k make rotary attention fade with distance, faster in later heads."""
+    settings = {
+        "vocab_size": 320,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": 4096,
+        "attention_bias": True,
+        "initializer_range": 0.08,
+        "bos_token_id": 256,
+        "eos_token_id": 256,
+        "pad_token_id": 256,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | overrides))
+    for layer in model.model.layers:
+        q, k = layer.self_attn.q_proj.bias.data, layer.self_attn.k_proj.bias.data
+        q.copy_(torch.linspace(1.0, 2.5, len(q) // 64).repeat_interleave(64))
+        k.fill_(1.5)
+    return model.eval()
+
+
+def save_model(folder, kind="llama", **overrides):
+    make_model(kind, **overrides).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def tokens(length, seed=0):
+    return torch.randint(256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
