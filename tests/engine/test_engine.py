@@ -68,8 +68,8 @@ def test_calibrates_and_serves(vllm, model_folder, calibration_file, tmp_path):
 def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):
     """A threshold too small to skip anything still sends long requests through our kernels."""
     kinds = ["sliding_attention", "full_attention", "full_attention"]
-    settings = {"use_sliding_window": True, "sliding_window": 64, "layer_types": kinds}
-    folder = tiny.save_model(tmp_path, "qwen3", num_hidden_layers=3, **settings)
+    settings = {"attn_logit_softcapping": None, "sliding_window": 64, "layer_types": kinds}
+    folder = tiny.save_model(tmp_path, "gemma2", num_hidden_layers=3, **settings)
     config = json.loads((folder / "config.json").read_text())
     group = {"algorithm": "skip_softmax", "threshold_scale_factor": 1e-30, "ignore": ["layers.2"]}
     config["sparse_attention_config"] = {"config_groups": {"group_0": group}}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thresher.calibration.collect import LOG2_GRID
+from thresher.calibration.thresholds import LOG2_GRID
 from thresher.errors import ThresherError
 from thresher.policy.curve import Curve, Floats
 from thresher.policy.record import AttentionShape

@@ -19,7 +19,7 @@ class Engine(Protocol):
         """One pass over `sample`, between `Recorder.begin` and `Recorder.finish`."""
 
     def collected(self) -> list[list[dict[str, Any]]]:
-        """`Recorder.collected`."""
+        """`Collector.collected`."""
 
     def forget(self) -> None:
         """`Recorder.forget`."""

@@ -38,18 +38,13 @@ def _answers(
     answers: dict[str, list[tuple[bool, bool]]] = {}
     quizzes = range(cdiv(questions, tasks.QUESTIONS_PER_TEXT))
     for number in track(quizzes, f"Retrieval at {length}"):
-        task = names[number % len(names)]
-        prompts, facts = tasks.quiz(task, filler, length - tasks.ANSWER_TOKENS, tokenizer, rng)
-        sparse, dense = (
-            [
-                fact.answered_by(tokenizer.decode(tokens))
-                for fact, tokens in zip(
-                    facts, engine.generate(prompts, tasks.ANSWER_TOKENS, side), strict=True
-                )
-            ]
-            for side in (policy, None)
-        )
-        answers.setdefault(task, []).extend(zip(sparse, dense, strict=True))
+        name = names[number % len(names)]
+        task = tasks.TASKS[name]
+        prompts, facts = tasks.quiz(task, filler, length, tokenizer, rng)
+        sides = [engine.generate(prompts, task.answer_tokens, side) for side in (policy, None)]
+        for fact, *replies in zip(facts, *sides, strict=True):
+            sparse, dense = (fact.answered_by(tokenizer.decode(reply)) for reply in replies)
+            answers.setdefault(name, []).append((sparse, dense))
     return answers
 
 

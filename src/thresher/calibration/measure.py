@@ -36,7 +36,7 @@ def recall_fields(answers: Sequence[tuple[bool, bool]]) -> dict[str, Any]:
 
 
 def summarise(outcomes: Iterable[Outcome]) -> tuple[Quality, ...]:
-    """Prefill sparsity is that of the whole prompt; decode's that of its last steps."""
+    """Prefill sparsity is that of the whole prompt; decode's that of steps near its end."""
     by_length: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for sample, reports in outcomes:
         tiles = np.sum([report["tiles"] for report in reports], 0)  # [windows, phases, 2]

@@ -18,12 +18,16 @@ from thresher.policy.calibration import MEASURED_FROM
 SCORED_SPAN = 2048
 """Prefill is judged within this many tokens of a prompt's end."""
 
+COUNTED_FROM = 0.875
+"""Decode's sparsity is counted from this share of a prompt on."""
+
 
 @dataclass(frozen=True)
 class Window:
     """Tokens from the previous window's `length` are prefill, and from `decode_start` decode.
 
-    A position is listed if its prediction of the next token is judged.
+    A position is listed if its prediction of the next token is judged. Decode's sparsity is
+    counted on steps spread over the text instead, since neighbours skip much the same.
     """
 
     length: int
@@ -31,6 +35,7 @@ class Window:
     prefill_positions: list[int]
     decode_positions: list[int]
     answers: list[list[int]]
+    counted_positions: list[int]
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,13 @@ def lay_out(
         first = max(first, windows[-1].length if windows else 0)
         prefill = _spread(first, position - 1, scored)
         windows.append(
-            Window(length, decode_start, prefill, list(range(text_start, length - 1)), answers)
+            Window(
+                length,
+                decode_start,
+                prefill,
+                list(range(text_start, length - 1)),
+                answers,
+                _spread(int(position * COUNTED_FROM), position, min(decode_tokens, length // 16)),
+            )
         )
     return Sample(tokens, windows)

@@ -8,7 +8,7 @@ import numpy as np
 
 from thresher.calibration import allocate
 from thresher.calibration.allocate import Table
-from thresher.calibration.collect import LOG2_GRID
+from thresher.calibration.thresholds import LOG2_GRID
 from thresher.errors import ThresherError
 from thresher.policy.calibration import Band, Calibration
 from thresher.policy.modelopt import Fit, ScaleFactors

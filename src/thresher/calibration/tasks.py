@@ -3,7 +3,8 @@
 import random
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from thresher.calibration.texts import Tokenizer
 
@@ -24,7 +25,6 @@ THINGS = (
     "The doctor's pager extension",
 )
 QUESTIONS_PER_TEXT = len(THINGS)
-ANSWER_TOKENS = 10
 
 
 @dataclass(frozen=True)
@@ -63,28 +63,37 @@ def _multi_key(rng: random.Random) -> list[Fact]:
 
 
 def _variable_tracking(rng: random.Random) -> list[Fact]:
-    """A value passes from one variable to another."""
-    names = [name.upper() for name in rng.sample(KEYS, 2 * QUESTIONS_PER_TEXT)]
+    """Two hops: a variable names its source, which has the value. Two chains show how."""
+    names = rng.sample(KEYS, 2 * (QUESTIONS_PER_TEXT + 2))
     facts = []
-    for first, second in zip(names[::2], names[1::2], strict=True):
-        value = code(rng)
-        statements = f"VAR {first} = {value}", f"VAR {second} = VAR {first}"
-        facts.append(Fact(statements, f"Followed back to a number, VAR {second} =", value))
-    return facts
+    for source, name in zip(names[::2], names[1::2], strict=True):
+        value, question = code(rng), f"The source of {name} is"
+        statements = f"The value of {source} is {value}.", f"{question} {source}."
+        facts.append(Fact(statements, question, value))
+    examples = "".join(f"{fact.statements[1]} {fact.statements[0]}\n\n" for fact in facts[-2:])
+    return [replace(fact, question=examples + fact.question) for fact in facts]
 
 
-TASKS: dict[str, Callable[[random.Random], list[Fact]]] = {
-    "single_key": _single_key,
-    "multi_key": _multi_key,
-    "variable_tracking": _variable_tracking,
+class Task(NamedTuple):
+    facts: Callable[[random.Random], list[Fact]]
+    answer_tokens: int  # enough for a tokenizer that spells numbers digit by digit
+
+
+TASKS = {
+    "single_key": Task(_single_key, 9),
+    "multi_key": Task(_multi_key, 9),
+    "variable_tracking": Task(_variable_tracking, 20),
 }
 
 
 def quiz(
-    task: str, filler: list[int], length: int, tokenizer: Tokenizer, rng: random.Random
+    task: Task, filler: list[int], length: int, tokenizer: Tokenizer, rng: random.Random
 ) -> tuple[list[list[int]], list[Fact]]:
-    """Prompts of `length` tokens that differ only in their last words, and what each asks for."""
-    facts = TASKS[task](rng)
+    """Prompts that differ only in their last words, and what each asks for.
+
+    With its answer each has `length` tokens.
+    """
+    facts, length = task.facts(rng), length - task.answer_tokens
     asked = facts[:QUESTIONS_PER_TEXT]
     questions = [tokenizer.encode(f"\n\n{fact.question}") for fact in asked]
     needles = [[tokenizer.encode(f"\n\n{s}\n\n") for s in fact.statements] for fact in facts]

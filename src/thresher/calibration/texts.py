@@ -17,6 +17,9 @@ from thresher.files import read_text
 Prompt = str | list[dict[str, Any]]
 """Text, or chat messages."""
 
+PACKAGES = """asyncio collections concurrent email html http importlib json logging multiprocessing
+tkinter unittest urllib wsgiref xml xmlrpc""".split()  # noqa: SIM905
+
 
 class Tokenizer(Protocol):
     @property
@@ -98,15 +101,12 @@ def _manual(split: Split) -> Iterator[str]:
     yield "\n\n".join(paragraphs[split * third : (split + 1) * third])
 
 
-def _modules(split: Split, half: int) -> Iterator[str]:
+def _modules(split: Split) -> Iterator[str]:
     root = Path(sysconfig.get_path("stdlib"))
-    packages = (
-        "asyncio email http importlib json logging multiprocessing tkinter unittest urllib xml"
-    )
-    files = chain(root.glob("[a-z]*.py"), *(root.glob(f"{p}/*.py") for p in packages.split()))
+    files = chain(root.glob("[a-z]*.py"), *(root.glob(f"{name}/**/*.py") for name in PACKAGES))
     by_hash = {zlib.crc32(file.relative_to(root).as_posix().encode()): file for file in files}
     for key, file in sorted(by_hash.items()):
-        if key % len(Split) == split and key // len(Split) % 2 == half:
+        if key % len(Split) == split and not file.parent.name.startswith("test"):
             yield file.read_text(encoding="utf-8", errors="replace")
 
 
@@ -124,8 +124,8 @@ def builtin_texts(tokenizer: Tokenizer, split: Split, length: int, count: int) -
     def tokens(documents: Iterator[str]) -> Iterator[int]:
         return (token for text in documents for token in tokenizer.encode(text + "\n\n"))
 
-    source = tokens(_modules(split, 0))
-    manual, docs = tokens(_manual(split)), tokens(map(_docstrings, _modules(split, 1)))
+    source = tokens(_modules(split))
+    manual, docs = tokens(_manual(split)), tokens(map(_docstrings, _modules(split)))
     orders = [(manual, docs, source), (source, docs), (docs, manual, source)]
     texts = []
     for index in range(count):

@@ -81,7 +81,7 @@ def command(
     gpu, tokenizer = engines.on_gpu(), engines.load_tokenizer(model, trust_remote_code)
     max_len = max_model_len or engines.default_length(config)
     corpus = build_corpus(
-        tokenizer, prompts, max_len, decode_tokens, texts or engines.default_texts()
+        tokenizer, prompts, max_len, decode_tokens, texts or engines.default_texts(goal)
     )
     if corpus.lengths[-1] < max_len:
         output.note(f"The prompts reach {corpus.lengths[-1]} tokens, so calibration stops there.")

@@ -16,6 +16,7 @@ from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
 from thresher.models.config import ModelConfig
 from thresher.policy.checkpoint import Policy
+from thresher.policy.record import Goal
 
 if TYPE_CHECKING:
     from thresher.integrations.tokenizer import HubTokenizer
@@ -71,8 +72,9 @@ def default_length(config: ModelConfig, policy: Policy | None = None) -> int:
     return min(config.max_len, 32768 if on_gpu() else 4096)
 
 
-def default_texts() -> int:
-    return 6 if on_gpu() else 2
+def default_texts(goal: Goal | None = None) -> int:
+    """Sparsity differs more between texts than KL does, and is tuned in one round."""
+    return 2 if not on_gpu() else 18 if goal and goal.max_kl is None else 6
 
 
 def load_tokenizer(model: str, trust_remote_code: bool) -> "HubTokenizer":

@@ -56,7 +56,9 @@ DecodeTokens = Annotated[
 ]
 Texts = Annotated[
     int | None,
-    typer.Option("--texts", min=1, max=256, help="Texts per set. Default: 6 on a GPU, else 2."),
+    typer.Option(
+        "--texts", min=1, max=256, help="Texts per set. Default: 2 on a CPU, else 6 or more."
+    ),
 ]
 DtypeFlag = Annotated[Dtype, typer.Option("--dtype", help="Type of weights and activations.")]
 TrustRemoteCode = Annotated[

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
-from thresher.calibration.recorder import Layer
+from thresher.calibration.replay import Layer
 from thresher.errors import ThresherError
 from thresher.integers import next_power_of_2
 from thresher.models.config import ModelConfig

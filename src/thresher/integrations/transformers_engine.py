@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from thresher.calibration.recorder import Layer, Recorder
+from thresher.calibration.recorder import Recorder
+from thresher.calibration.replay import Layer
 from thresher.calibration.samples import Sample
 from thresher.errors import ThresherError, first_line
 from thresher.integrations.transformers import NAME, Tap, attach, attention_modules
@@ -55,7 +56,7 @@ class TransformersEngine:
         self._page = torch.zeros(1, dtype=torch.int32, device=self.model.device)
         for name, module in attention_modules(self.model).items():
             decoder_layer = self.model.get_submodule(name.rpartition(".")[0])
-            self._recorder.watch(
+            self._recorder.collector.watch(
                 module.layer_idx, decoder_layer, module, lambda linear, x: linear(x)
             )
         seen: list[Layer] = []
@@ -84,7 +85,7 @@ class TransformersEngine:
         return [self._recorder.finish()]
 
     def collected(self) -> list[list[dict[str, Any]]]:
-        return [self._recorder.collected()]
+        return [self._recorder.collector.collected()]
 
     def forget(self) -> None:
         self._recorder.forget()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from thresher.calibration.engine import Track
-from thresher.calibration.recorder import Layer
+from thresher.calibration.replay import Layer
 from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.paging.cache import PagedKV
 from thresher.perf.cases import Problem, paged, planted

@@ -99,7 +99,7 @@ def bench_serving(
         compare(
             f"{SHORT_REQUESTS} x {SHORT_PROMPT} in, {SHORT_OUTPUT} out",
             Phase.PREFILL,
-            5,
+            9,
             lambda server, _: short_requests_ms(server, texts[0]),
         ),
     ]

@@ -27,9 +27,6 @@ SETTINGS = {
 MEASURED_FROM = 0.75
 """A length's error and KL are measured from this share of it on."""
 
-DECODE_SHARE = 1.0
-"""Under a KL budget decode may add this share of prefill's error, which it also inherits."""
-
 KL_AIM = 0.75
 """Thresholds are tuned for this share of a KL budget, to leave room for other texts."""
 
@@ -55,8 +52,8 @@ class Band:
         return replace(self, chosen=chosen)
 
     def at_error(self, error: float) -> Self:
-        shares = {Phase.PREFILL: 1.0, Phase.DECODE: DECODE_SHARE}
-        wanted = {p: curve.sparsity_at(error * shares[p]) for p, curve in self.curves.items()}
+        """Both phases may add the same error, which gives them about the same KL."""
+        wanted = {p: curve.sparsity_at(error) for p, curve in self.curves.items()}
         return self.at_sparsity({p: s if s >= MIN_SPARSITY else 0 for p, s in wanted.items()})
 
     @property

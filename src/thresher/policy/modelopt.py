@@ -44,7 +44,7 @@ def is_modelopts(block: object) -> bool:
 
 
 def _by_phase(value: object) -> dict[Phase, Any]:
-    if isinstance(value, dict) and any(phase in value for phase in Phase):
+    if isinstance(value, dict) and (not value or any(phase in value for phase in Phase)):
         return {phase: value[phase] for phase in Phase if value.get(phase) is not None}
     return {} if value is None else dict.fromkeys(Phase, value)
 

@@ -69,7 +69,8 @@ def install():
     library = torch.library.Library("_C", "FRAGMENT")
     operators = {
         "init_cpu_memory_env(int[] nodes)": lambda nodes: None,
-        "silu_and_mul(Tensor(a!) out, Tensor x)": None,
+        "silu_and_mul(Tensor(a!) out, Tensor x)": None,  # looked up, never called
+        "gelu_tanh_and_mul(Tensor(a!) out, Tensor x)": None,
         "compute_slot_mapping_kernel_impl(Tensor a, Tensor b, Tensor c, Tensor(a!) out, int n)": (
             slot_mapping_of_0_26
         ),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thresher.calibration.recorder import Layer
+from thresher.calibration.replay import Layer
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase
 from thresher.skip.options import Scoring, Skipping

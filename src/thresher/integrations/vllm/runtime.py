@@ -10,7 +10,8 @@ from vllm import __version__ as vllm_version
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 
-from thresher.calibration.recorder import Layer, Recorder
+from thresher.calibration.recorder import Recorder
+from thresher.calibration.replay import Layer
 from thresher.calibration.samples import Sample
 from thresher.integrations.vllm import compat, routing
 from thresher.integrations.vllm.layer import Served
@@ -159,7 +160,7 @@ class Runtime:
             if served and served.layer:
                 block = path.rpartition(".")[0]
                 decoder_layer = model.get_submodule(block.rpartition(".")[0])
-                self.recorder.watch(
+                self.recorder.collector.watch(
                     served.layer.index, decoder_layer, model.get_submodule(block), project
                 )
 
@@ -182,7 +183,7 @@ class Runtime:
         return self.recorder.finish()
 
     def collected(self) -> list[dict[str, Any]]:
-        return self.recorder.collected()
+        return self.recorder.collector.collected()
 
     def forget(self) -> None:
         self.recorder.forget()

@@ -4,8 +4,6 @@ Weights come from the serving screen and do not depend on the threshold, so one 
 every threshold's count.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -20,15 +18,6 @@ LOG2_GRID = [OFF] + [step / 2 for step in range(-40, 0)]
 
 MAX_ELEMENTS = 1 << 27
 """Bounds the logits held at once, 512 MiB in float32."""
-
-
-@dataclass
-class Tally:
-    """Sums for one layer, length and phase. `kept` and `error` are `[heads, thresholds]`."""
-
-    kept: Tensor
-    error: Tensor
-    rows: int = 0
 
 
 def _grid(device: torch.device) -> Tensor:

@@ -1,0 +1,142 @@
+"""Tallies, during dense passes, what each head would keep and lose at each threshold."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from thresher.calibration.replay import Layer, Segment
+from thresher.calibration.thresholds import kept_tiles, squared_errors
+from thresher.paging.batch import RaggedBatch
+from thresher.paging.cache import PagedKV
+from thresher.policy.calibration import MEASURED_FROM
+from thresher.policy.rule import BLOCK_ROWS, Phase, Rule
+from thresher.skip import attention
+from thresher.skip.options import Routing, Scoring
+
+ERROR_ROWS = 128
+"""Queries per text, length and phase whose error is measured."""
+
+PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "wo")
+"""What models call their attention's output projection."""
+
+
+@dataclass
+class Tally:
+    """Sums for one layer, length and phase. `kept` and `error` become `[heads, thresholds]`."""
+
+    kept: Any = 0
+    error: Any = 0
+    rows: int = 0
+
+
+class Collector:
+    def __init__(self) -> None:
+        self.rule: Rule | None = None  # set during a pass that collects
+        self._tallies: dict[tuple[Layer, int, Phase], Tally] = defaultdict(Tally)
+        self._projections: dict[int, Callable[[Tensor], Tensor]] = {}
+        self._grams: dict[int, Tensor] = {}
+        self._norms: Tensor | None = None
+
+    def watch(
+        self,
+        index: int,
+        decoder_layer: nn.Module,
+        attention_module: nn.Module,
+        project: Callable[[Any, Tensor], Tensor],
+    ) -> None:
+        """Lets a layer's errors be weighed by what they add to the residual stream.
+
+        `project(module, x)` applies this rank's part of an output projection.
+        """
+        found = (getattr(attention_module, name, None) for name in PROJECTIONS)
+        projection = next((module for module in found if module is not None), None)
+        if projection is not None:
+            self._projections[index] = lambda x: project(projection, x)
+        entrance = getattr(decoder_layer, "input_layernorm", decoder_layer)
+        entrance.register_forward_pre_hook(self._note_residual, with_kwargs=True)
+
+    def _note_residual(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.rule is None:
+            return
+        # vLLM's fused norms take the stream as two addends.
+        inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        inputs = [x for x in inputs if x.is_floating_point()]
+        stream = sum(x.float() for x in inputs if x.shape == inputs[0].shape)
+        self._norms = stream.norm(dim=-1).flatten() if isinstance(stream, Tensor) else None
+
+    def _gram(self, layer: Layer, q: Tensor) -> Tensor | None:
+        if layer.index in self._projections and layer.index not in self._grams:
+            project, (_, heads, head_dim) = self._projections[layer.index], q.shape
+            identity = torch.eye(heads * head_dim, dtype=q.dtype, device=q.device)
+            weight = project(identity).float() - project(torch.zeros_like(identity[:1])).float()
+            weight = weight.view(heads, head_dim, -1)
+            self._grams[layer.index] = weight @ weight.mT
+        return self._grams.get(layer.index)
+
+    def measure(
+        self, layer: Layer, segment: Segment, rows: slice, q: Tensor, kv: PagedKV, scoring: Scoring
+    ) -> None:
+        """`q` holds the segment's queries, which are `rows` of the chunk being run."""
+        rule, window = self.rule or Rule.SCREENED, segment.window
+        # Under the `screened` rule a KV head's decode queries vote together.
+        group = q.shape[1] // kv.num_kv_heads if rule is Rule.SCREENED else 1
+
+        def screen(q: Tensor, batch: RaggedBatch) -> tuple[Tensor, Tensor]:
+            weights = attention.screen(q, kv, batch, rule=rule, scoring=scoring, routing=Routing())
+            votes = weights[Phase.DECODE].unflatten(1, (-1, group)).amax(2)
+            return weights[Phase.PREFILL], votes.repeat_interleave(group, 1)
+
+        def count(phase: Phase, weights: Tensor) -> None:
+            self._tallies[layer, window.length, phase].kept += kept_tiles(
+                weights[..., :: rule.tile_span]
+            )
+
+        k, v = kv.gather(segment.pages, segment.end)
+
+        def weigh(phase: Phase, span: range, here: range, weights: Tensor, height: int) -> None:
+            """Adds the errors of some queries in `span`; `weights` are of the blocks in `here`."""
+            wanted = np.unique(np.linspace(span.start, span.stop - 1, ERROR_ROWS).astype(int))
+            positions = torch.tensor([p for p in wanted.tolist() if p in here], device=q.device)
+            if not len(positions):
+                return
+            own, weights = positions - segment.start, weights[(positions - here.start) // height]
+            gram, norms = (
+                self._gram(layer, q),
+                None if self._norms is None else self._norms[rows][own],
+            )
+            error = squared_errors(q[own], positions, weights, k, v, scoring, gram, norms)
+            if phase is Phase.DECODE:
+                error = error.unflatten(0, (-1, group)).mean(1).repeat_interleave(group, 0)
+            tally = self._tallies[layer, window.length, phase]
+            tally.error, tally.rows = tally.error + error.double(), tally.rows + len(own)
+
+        blocks, steps = screen(q, segment.batch)
+        if len(blocks):  # a lone prefill token is screened as a decode step, as in serving
+            count(Phase.PREFILL, blocks)
+            span = range(int(window.decode_start * MEASURED_FROM), window.decode_start)
+            weigh(Phase.PREFILL, span, range(segment.start, segment.middle), blocks, BLOCK_ROWS)
+        span = range(window.decode_start, window.length)
+        weigh(Phase.DECODE, span, range(segment.middle, segment.end), steps[1:], 1)
+        if segment.counted:
+            count(Phase.DECODE, screen(q[segment.counted[0]], segment.counted[1])[1])
+
+    def collected(self) -> list[dict[str, Any]]:
+        """Hands over the tallies. `kept` and `error` are `[heads][thresholds]`."""
+        tallies, self._tallies = self._tallies, defaultdict(Tally)
+        return [
+            {
+                "layer": layer.index,
+                "first_head": layer.heads.start,
+                "length": length,
+                "phase": phase.value,
+                "kept": tally.kept.tolist(),
+                "error": (tally.error / tally.rows).tolist(),
+            }
+            for (layer, length, phase), tally in tallies.items()
+            if tally.rows
+        ]

@@ -1,0 +1,59 @@
+"""Cuts a chunk of a sample into the prefill and the decode steps that it stands for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from thresher.calibration.samples import Sample, Window
+from thresher.paging.batch import RaggedBatch
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An attention layer, of which this rank holds the query `heads`."""
+
+    index: int
+    name: str
+    heads: range
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """The part of a chunk inside one window: prefill from `start`, decode from `middle`."""
+
+    window: Window
+    start: int
+    middle: int
+    end: int
+    pages: Tensor
+
+    def _batch(self, q_lens: list[int], kv_lens: list[int]) -> RaggedBatch:
+        table, starts = self.pages.expand(len(q_lens), -1), np.cumsum([0, *q_lens])
+        return RaggedBatch(table, self.pages.new_tensor(starts), self.pages.new_tensor(kv_lens))
+
+    @cached_property
+    def batch(self) -> RaggedBatch:
+        """The prefill as one request and each decode step as its own, all on the same pages."""
+        steps = range(self.middle + 1, self.end + 1)
+        return self._batch([self.middle - self.start] + [1] * len(steps), [self.middle, *steps])
+
+    @cached_property
+    def counted(self) -> tuple[Tensor, RaggedBatch] | None:
+        """The rows that are also screened as decode steps, only to be counted, and their batch."""
+        own = [p for p in self.window.counted_positions if self.start <= p < self.end]
+        if not own:
+            return None
+        rows = self.pages.new_tensor(own).long() - self.start
+        return rows, self._batch([1] * len(own), [position + 1 for position in own])
+
+
+def segments(sample: Sample, start: int, end: int, pages: Tensor) -> Iterator[Segment]:
+    previous = 0
+    for window in sample.windows:
+        low, high = max(start, previous), min(end, window.length)
+        if low < high:
+            yield Segment(window, low, min(max(window.decode_start, low), high), high, pages)
+        previous = window.length

@@ -1,0 +1,91 @@
+"""What is collected is what serving does, and what is allocated and verified holds."""
+
+from dataclasses import replace
+
+import numpy as np
+import oracles
+import pytest
+import torch
+
+import thresher
+from thresher.calibration import allocate
+from thresher.calibration.calibrate import calibrate, recall_holds
+from thresher.calibration.corpus import build_corpus
+from thresher.calibration.search import fit_scale
+from thresher.calibration.thresholds import LOG2_GRID, kept_tiles, squared_errors
+from thresher.integrations.tokenizer import HubTokenizer
+from thresher.integrations.transformers_engine import TransformersEngine
+from thresher.models.config import load_config
+from thresher.perf.cases import planted
+from thresher.policy import checkpoint
+from thresher.policy.record import Goal, Record
+from thresher.policy.rule import Phase, Rule
+from thresher.skip import attention
+from thresher.skip.options import Routing, Scoring
+
+
+@pytest.mark.parametrize("rule", Rule)
+def test_one_screen_gives_the_count_and_error_of_every_threshold(rule):
+    shape = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "dtype": torch.float32}
+    problem, scoring = planted([(400, 1500)], sparsity=0.6, **shape), Scoring(0.05)
+    q, kv, batch = problem.q, problem.kv, problem.batch
+    weights = attention.screen(q, kv, batch, rule=rule, scoring=scoring, routing=Routing())[
+        Phase.PREFILL
+    ]
+    rows, (k, v) = torch.arange(400), kv.gather(batch.page_table[0], 1500)
+    projection, norms = torch.randn(4, 16, 9), torch.rand(400) + 1
+    gram = projection @ projection.mT
+    errors = squared_errors(q, rows + 1100, weights[rows // 128], k, v, scoring, gram, norms)
+    kept = kept_tiles(weights[..., :: rule.tile_span]).sum(0)
+    for step in (-12, -5, -2):
+        stats, index = thresher.TileStats(), LOG2_GRID.index(step)
+        out = thresher.paged_attention(*problem.tensors, 0.05, 2.0**step, rule, stats)
+        change = (out - oracles.dense(problem, scale=0.05).float()).transpose(0, 1) / norms[:, None]
+        assert stats.tiles() == (kept[0], kept[0] - kept[index])
+        expected = (change @ projection).square().sum((1, 2))
+        torch.testing.assert_close(errors[:, index], expected, rtol=1e-2, atol=1e-6)
+    assert stats.sparsity > 0.3
+
+
+def test_heads_that_lose_least_skip_most():
+    share = np.linspace(0, 1, len(LOG2_GRID))
+    costs = np.array([[1, 4], [16, 1e9]])[..., None]
+    table = allocate.Table(np.broadcast_to(1 - share, (2, 2, len(share))), costs * share**2)
+    curve = allocate.curve(table, Phase.DECODE)
+    assert (np.diff(curve.thresholds_at(0.3).ravel()) < 0).all()
+    # At equal marginal error the shares are 0.914, 0.229, 0.057 and 0.
+    assert curve.error_at(0.3) == pytest.approx(1.097, rel=0.02)
+
+
+@pytest.mark.parametrize("logspace", [False, True])
+def test_the_fit_recovers_modelopts_coefficients(logspace):
+    tables = {}
+    for length in (4096, 16384):
+        sparsity = np.clip(np.log(2 ** np.array(LOG2_GRID) * length / 3.0) / 7.0, 0, 1)
+        tables[length, Phase.DECODE] = allocate.Table(1 - sparsity[None, None], None)
+    fit = fit_scale(tables, Phase.DECODE, logspace)
+    assert (fit.a, fit.b) == pytest.approx((3.0, 7.0))
+
+
+def test_thresholds_tighten_until_harder_held_out_text_is_within_budget(model_folder):
+    config = load_config(str(model_folder))
+    corpus = build_corpus(HubTokenizer(config.name), None, 1024, 16, 2)
+    held_out_runs = []
+
+    class Harder(TransformersEngine):
+        def run(self, sample, policy=None, collect=None):
+            (report,) = super().run(sample, policy, collect)
+            if policy and sample in corpus.held_out:
+                held_out_runs.append(policy.bands[0].chosen[Phase.PREFILL])
+                report["kl"] = [3 * kl for kl in report["kl"]]
+            return [report]
+
+    policy = calibrate(Harder(config), corpus, Record("tiny", config.attention, Goal(5e-4)))
+    assert 0 < policy.record.quality[0].kl_bound <= 5e-4
+    assert 0 < policy.bands[0].chosen[Phase.PREFILL] == held_out_runs[-1] < held_out_runs[0]
+
+
+@pytest.mark.parametrize(("lost", "gained", "holds"), [(2, 0, True), (9, 6, True), (6, 0, False)])
+def test_recall_may_fall_by_noise_only(calibration_file, lost, gained, holds):
+    row = checkpoint.load(calibration_file).record.quality[0]
+    assert recall_holds(replace(row, questions=48, recall_lost=lost, recall_gained=gained)) == holds

@@ -1,0 +1,232 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from thresher.cli.main import main
+from thresher.integrations.vllm import compat
+from thresher.integrations.vllm.options import VARIABLE
+from thresher.perf import kernels
+from thresher.policy import checkpoint
+
+QUICK = "--max_model_len", "1K", "--texts", 2, "--decode-tokens", 32, "--engine", "transformers"
+
+
+@pytest.fixture
+def thresher(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, and returns its JSON or else its text."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == 0
+        text = capsys.readouterr().out
+        return json.loads(text) if "--json" in arguments else text
+
+    return run
+
+
+def test_help_imports_no_torch():
+    code = "import sys, thresher.cli.main as m; m.main(['-h']); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_a_sparsity_target_is_met_and_stored_in_the_checkpoint(thresher, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    before = json.loads((folder / "config.json").read_text())
+    flags = "--target_sparse_ratio", 0.3, "--update_checkpoint_config", "--json"
+    result = thresher("calibrate", folder, *QUICK, *flags)
+    (row,) = result["quality"]
+    assert (row["prefill_sparsity"], row["decode_sparsity"]) == pytest.approx((0.3, 0.3), abs=0.02)
+    written = json.loads((tmp_path / result["calibration"]).read_text())
+    assert json.loads((folder / "config.json").read_text()) == before | {"thresher_config": written}
+
+    long, short = "word " * 220, "word"
+    (tmp_path / "prompts.txt").write_text(f"{long}\n{short}\n")
+    flags = "--prompts-file", "prompts.txt", "--chat", "--max-tokens", 4, "--json"
+    skipping, dense = thresher("generate", folder, *flags)["completions"]
+    assert skipping["prefill_sparsity"] > 0.2 < skipping["decode_sparsity"]
+    assert dense["prefill_sparsity"] == dense["decode_sparsity"] == 0
+    assert dense["prompt_tokens"] == len("[user] word\n[assistant]")
+
+
+def test_a_target_out_of_reach_is_said(thresher, model_folder):
+    text = thresher("calibrate", model_folder, *QUICK, "--target-sparse-ratio", 0.95)
+    assert "Target out of reach: prefill skips" in text
+
+
+def test_own_prompts_and_prefill_alone(thresher, model_folder, tmp_path):
+    lines = (
+        json.dumps({"text": bytes(t % 95 + 32 for t in tiny.tokens(900, n)).decode()})
+        for n in (0, 1)
+    )
+    (tmp_path / "own.jsonl").write_text("\n".join(lines))
+    flags = "--prompts-file", "own.jsonl", "--decode-tokens", 0, "--json"
+    (row,) = thresher("calibrate", model_folder, *QUICK, *flags)["quality"]
+    assert (row["length"], row["decode_sparsity"]) == (896, 0)
+    assert row["prefill_sparsity"] > 0.2
+
+
+@pytest.mark.parametrize("goal", [("--target-sparse-ratio", 0.2), ("--max-kl", 0.001)])
+def test_blasst_is_written_as_modelopt_reads_it(thresher, model_folder, tmp_path, goal):
+    # This rule meets the newest keys last, so it needs heads that look far back.
+    model, folder = tiny.make_model(), shutil.copytree(model_folder, tmp_path / "model")
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.data *= -1
+    model.save_pretrained(folder)
+    flags = "--rule", "blasst", "--max-model-len", 2048, "--update-checkpoint-config", "--json"
+    row = thresher("calibrate", folder, *QUICK, *flags, *goal)["quality"][-1]
+    assert row["prefill_sparsity"] > 0.1
+    assert row["kl"] <= goal[1]
+    block = json.loads((folder / "config.json").read_text())["sparse_attention_config"]
+    group = block["config_groups"]["group_0"]
+    assert group["algorithm"] == "skip_softmax"
+    assert all(group["threshold_scale_factor"][phase]["a"] > 0 for phase in ("prefill", "decode"))
+    assert checkpoint.load(folder / "config.json").record.quality[-1].kl == row["kl"]
+
+
+def test_eval_measures_another_point_of_the_curve(thresher, model_folder, calibration_file):
+    flags = (
+        "--calibration",
+        calibration_file,
+        "--lengths",
+        "2K",
+        "--engine",
+        "transformers",
+        "--json",
+    )
+    (own,) = thresher("eval", model_folder, *flags, "--questions", 24)["quality"]
+    assert 0 < own["kl"] < 0.01
+    assert [task["questions"] for task in own["tasks"].values()] == [8, 8, 8]
+    flags += "--questions", 0, "--target-sparse-ratio", 0.4
+    (moved,) = thresher("eval", model_folder, *flags)["quality"]
+    assert moved["prefill_sparsity"] == pytest.approx(0.4, abs=0.02)
+    assert moved["kl"] < own["kl"]
+
+
+def test_bench_times_planted_and_real_data(thresher, model_folder, calibration_file):
+    shape = "--num-q-heads", 4, "--num-kv-heads", 2, "--head-dim", 64
+    off, on, *_ = thresher("bench", *shape, "--json")["results"]
+    assert off["sparsity"] == 0 < 0.4 < on["sparsity"]
+    assert on["speedup"] == on["peer_ms"] / on["ms"]
+    real = thresher("bench", model_folder, "--calibration", calibration_file, "--json")
+    assert [row["sparsity"] > 0.5 for row in real["results"]] == [True, True]
+    assert real["quality"][0]["length"] == 2048
+
+
+def test_bench_does_not_time_a_wrong_output(monkeypatch):
+    right = kernels.attention.paged_attention
+    monkeypatch.setattr(kernels.attention, "paged_attention", lambda *a, **k: right(*a, **k) * 1.1)
+    with pytest.raises(RuntimeError, match="was not timed"):
+        main(["bench", "--num-q-heads", "2", "--num-kv-heads", "1"])
+
+
+def test_the_report_loads_nothing_and_keeps_names_as_text(thresher, calibration_file, tmp_path):
+    document = json.loads(calibration_file.read_text())
+    document["model"]["name"] = "<script>x</script>"
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    page = (tmp_path / thresher("report", "a.json", "--json")["report"]).read_text()
+    assert "&lt;script&gt;x" in page
+    assert "<script" not in page
+    assert page.count("src=") == page.count('src="data:image/svg+xml') == 3
+
+
+def test_serve_hands_vllm_its_flags_unchanged(
+    thresher, model_folder, calibration_file, monkeypatch
+):
+    started = []
+    monkeypatch.setattr(compat, "installed_version", lambda: "0.26.0")
+    monkeypatch.setattr("os.execve", lambda *call: started.append(call))
+    flags = [
+        "--Port",
+        "1",
+        "-tp",
+        "2",
+        "--hf_overrides",
+        '{"a_b": 1}',
+        "-cc.mode=3",
+        "-O3",
+        "-q",
+        "fp8",
+    ]
+    thresher(
+        "serve",
+        model_folder,
+        *flags[:4],
+        "--calibration",
+        calibration_file,
+        "--max_kl=0.02",
+        *flags[4:],
+    )
+    ((_, command, environment),) = started
+    assert command[4 : 5 + len(flags)] == [str(model_folder), *flags]
+    assert "CUSTOM" in command
+    assert json.loads(environment[VARIABLE])["max_kl"] == 0.02
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("calibrate MODEL --max-kl nan", "positive number"),
+        ("calibrate MODEL --max-kl -1", "positive number"),
+        ("calibrate MODEL --max-kl few", "--max-kl"),
+        ("calibrate MODEL --target-sparse-ratio 50", "[0, 1)"),
+        ("calibrate MODEL --max-kl 0.1 --target-sparse-ratio 0.5", "not both"),
+        ("calibrate MODEL --prompts-file missing.txt", "No such file"),
+        ("calibrate MODEL --prompts-file empty.txt", "no prompts"),
+        ("calibrate MODEL --prompts-file short.txt", "too short to skip anything"),
+        ("calibrate MODEL --prompts-file short.txt --out short.txt", "would replace"),
+        ("calibrate MODEL --max-model-len 100", "too short to skip anything"),
+        ("calibrate MODEL --max-model-len 8K", "more than the 4096"),
+        ("calibrate MODEL --max-model-len lots", "number of tokens"),
+        ("calibrate MODEL --decode-tokens -1", "--decode-tokens"),
+        ("calibrate MODEL --out nowhere/a.json", "no folder"),
+        ("calibrate MODEL --engine-kwargs [1]", "JSON object"),
+        ("calibrate MODEL --engine transformers --tensor_parallel_size 2", "needs --engine vllm"),
+        ("calibrate locked --update-checkpoint-config", "read-only"),
+        ("calibrate . ", "config.json"),
+        ("calibrate ./no/such/model", "not a folder"),
+        ("calibrate vision", "no transformer language model"),
+        ("calibrate mla", "MLA"),
+        ("eval MODEL", "holds no calibration"),
+        ("eval MODEL --calibration empty.txt", "is empty"),
+        ("eval MODEL --calibration short.txt", "not valid JSON"),
+        ("eval MODEL --calibration vision/config.json", "not a calibration"),
+        ("eval deeper --calibration CALIBRATION", "was made for"),
+        ("generate deeper --calibration CALIBRATION --prompt a", "was made for"),
+        ("generate MODEL --calibration CALIBRATION", "--prompt"),
+        ("generate MODEL --calibration CALIBRATION --prompt a --max-tokens 5000", "do not fit"),
+        ("serve deeper --calibration CALIBRATION", "was made for"),
+        ("serve MODEL --calibration CALIBRATION --attention_backend FLASHINFER", "leave out"),
+        ("serve MODEL --calibration CALIBRATION --max-kl 0", "positive number"),
+        ("bench --serve", "need a MODEL"),
+        ("report short.txt", "not valid JSON"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_weights_load(
+    arguments, message, model_folder, calibration_file, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("thresher.integrations.transformers_engine.load_model", None)
+    config = json.loads((model_folder / "config.json").read_text())
+    configs = {
+        "locked": config,
+        "deeper": config | {"num_hidden_layers": 3},
+        "mla": config | {"kv_lora_rank": 512},
+        "vision": {"model_type": "resnet"},
+    }
+    for name, document in configs.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(document))
+    (tmp_path / "locked/config.json").chmod(0o444)
+    (tmp_path / "empty.txt").write_text("")
+    (tmp_path / "short.txt").write_text("What is the capital of France?\n")
+    names = {"MODEL": str(model_folder), "CALIBRATION": str(calibration_file)}
+    capsys.readouterr()
+    assert main([names.get(word, word) for word in arguments.split()]) != 0
+    out, err = capsys.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert message in err

@@ -1,0 +1,227 @@
+"""`thresher serve` on a GPU, with granite-4.0-350m under vLLM's default CUDA graphs.
+
+THRESHER_TEST_MODEL names a local copy of the model, and THRESHER_TEST_CALIBRATION a calibration
+of it at 32K; without that, one is made. The tests print their figures; see them with `-rP`.
+"""
+
+import asyncio
+import json
+import math
+import os
+import random
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tiny
+import torch
+
+from thresher.calibration import tasks
+from thresher.calibration.texts import Split, builtin_texts
+from thresher.integrations.vllm import compat
+from thresher.perf.server import Server
+from thresher.policy import checkpoint
+from thresher.policy.rule import Phase
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+MODEL = os.environ.get("THRESHER_TEST_MODEL", "ibm-granite/granite-4.0-350m")
+THRESHER = sys.executable, "-m", "thresher"
+NGRAM = json.dumps(
+    {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4, "prompt_lookup_min": 2}
+)
+
+
+@pytest.fixture(scope="module")
+def calibration(tmp_path_factory):
+    path = os.environ.get("THRESHER_TEST_CALIBRATION")
+    if path is None:
+        path = str(tmp_path_factory.mktemp("granite") / "calibration.json")
+        subprocess.run(
+            [*THRESHER, "calibrate", MODEL, "--max-kl", "0.015", "--out", path], check=True
+        )
+    return path
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from thresher.integrations.tokenizer import HubTokenizer
+
+    return HubTokenizer(MODEL)
+
+
+@pytest.fixture(scope="module")
+def texts(tokenizer):
+    return builtin_texts(tokenizer, Split.EVALUATION, 32700, 6)
+
+
+def server(calibration, *flags, cache_bytes=4 << 30, model=MODEL, **variables):
+    start = compat.SERVE_COMMAND if calibration is None else (*THRESHER, "serve")
+    own = () if calibration is None else ("--calibration", calibration)
+    memory = "--kv-cache-memory-bytes", str(cache_bytes), "--gpu-memory-utilization", "0.1"
+    return Server(
+        [*start, model, *own, *memory, "--max-num-seqs", "64", *flags], os.environ | variables
+    )
+
+
+def metric(running, name):
+    return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)", running.get("/metrics"), re.M)))
+
+
+def gpu_mebibytes(running):
+    pids = {child.pid for child in psutil.Process(running.process.pid).children(recursive=True)}
+    query = "nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"
+    rows = (line.split(",") for line in subprocess.check_output(query, text=True).splitlines())
+    return sum(int(used) for pid, used in rows if int(pid) in pids)
+
+
+async def wave(url, texts, seed):
+    """64 requests at once. Half share prefixes, and every eighth is dropped as it streams."""
+    from openai import AsyncOpenAI
+
+    client, rng = (
+        AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0),
+        random.Random(seed),
+    )
+
+    async def ask(number, prompt):
+        stream = await client.completions.create(
+            model=MODEL,
+            prompt=prompt,
+            max_tokens=400,
+            logprobs=1,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        logprobs = []
+        async for event in stream:
+            logprobs += event.choices[0].logprobs.token_logprobs
+            if number % 8 == 7 and len(logprobs) > 5:
+                return await stream.close()
+        assert len(logprobs) == 400
+        assert all(math.isfinite(value) and value > -100 for value in logprobs)
+
+    prompts = []
+    for number in range(64):
+        start = 0 if number % 2 else rng.randrange(1, 2000)
+        length = rng.choice([20, 700, 3000, 5000, 9000, 17000, 30000]) + rng.randrange(300)
+        prompts.append(texts[number % 3][start : start + length])
+    await asyncio.gather(*(ask(*entry) for entry in enumerate(prompts)))
+
+
+def test_a_crowded_server_stays_sound_and_skips_what_was_predicted(calibration, texts):
+    with server(calibration, "--enable-prefix-caching", cache_bytes=2 << 30) as running:
+        running.wait()
+        assert "layers skip tiles" in running.log
+        assert "could not prewarm" not in running.log
+        assert "Capturing CUDA graphs (decode, FULL)" in running.log
+        assert running.tiles(Phase.PREFILL) == running.tiles(Phase.DECODE) == (0, 0)
+        for text in texts:
+            running.complete(prompt=text[:32600], max_tokens=128, temperature=1, seed=0)
+        served = {phase: running.tiles(phase) for phase in Phase}
+
+        memory = []
+        for seed in range(3):
+            asyncio.run(wave(running.url, texts, seed))
+            memory.append(gpu_mebibytes(running))
+        preemptions = metric(running, "vllm:num_preemptions_total")
+        hits = metric(running, "vllm:prefix_cache_hits_total")
+        print(f"GPU MiB {memory}, preemptions {preemptions}, cached tokens {hits}")
+        assert preemptions > 0
+        assert hits > 0
+        assert 0 < memory[2] <= memory[1]
+        assert not re.search(r"ERROR|Traceback", running.log)
+
+    predicted = checkpoint.load(Path(calibration)).record.quality[-1]
+    shares = {phase: skipped / seen for phase, (seen, skipped) in served.items()}
+    print(f"served {shares}, predicted {predicted.prefill_sparsity}, {predicted.decode_sparsity}")
+    assert shares[Phase.PREFILL] == pytest.approx(predicted.prefill_sparsity, abs=0.02)
+    assert shares[Phase.DECODE] == pytest.approx(predicted.decode_sparsity, abs=0.02)
+
+
+def top_kl(stock, ours):
+    """Per step until the two part ways: KL over the likely tokens, the rest lumped together."""
+    for token, other, p, q in zip(
+        *(c[k] for k in ("tokens", "top_logprobs") for c in (stock, ours)), strict=True
+    ):
+        shared = np.exp([[p[name], q[name]] for name in p.keys() & q.keys()]).reshape(-1, 2)
+        both = np.vstack([shared, np.maximum(1 - shared.sum(0), 1e-6)])
+        yield float((both[:, 0] * np.log(both[:, 0] / both[:, 1])).sum())
+        if token != other:
+            return
+
+
+def answers(running, texts, tokenizer):
+    """How many of 48 questions are answered, and the likely tokens of 48 continuations."""
+    rng, filler = random.Random(0), [token for text in texts for token in text]
+    task, hits = tasks.TASKS["single_key"], 0
+    for _ in range(6):
+        asked, facts = tasks.quiz(task, filler, 32000, tokenizer, rng)
+        replies = running.complete(prompt=asked, max_tokens=task.answer_tokens)["choices"]
+        hits += sum(f.answered_by(reply["text"]) for f, reply in zip(facts, replies, strict=True))
+    prompts = [text[:length] for text in texts for length in range(18000, 32001, 2000)]
+    reply = running.complete(
+        prompt=prompts, max_tokens=24, logprobs=20, return_tokens_as_token_ids=True
+    )
+    return hits, [choice["logprobs"] for choice in reply["choices"]]
+
+
+@pytest.mark.parametrize("setting", ["fp8", "ngram"])
+def test_quality_beside_stock_vllm_with_the_same_setting(setting, calibration, texts, tokenizer):
+    """FP8 rounding moves logits by itself, so both are measured from stock vLLM without it."""
+    flags = ("--kv-cache-dtype", "fp8") if setting == "fp8" else ("--speculative-config", NGRAM)
+    with ExitStack() as stack:
+        ours, stock = (stack.enter_context(server(c, *flags)) for c in (calibration, None))
+        exact = stack.enter_context(server(None)) if setting == "fp8" else stock
+        results = {}
+        for running in dict.fromkeys((ours, stock, exact)):
+            running.wait()
+            results[running] = answers(running, texts, tokenizer)
+        tiles = {phase: ours.tiles(phase) for phase in Phase}
+        accepted = metric(ours, "vllm:spec_decode_num_accepted_tokens_total")
+        assert "could not prewarm" not in ours.log
+
+    def kl(running):
+        pairs = zip(results[exact][1], results[running][1], strict=True)
+        return np.mean([step for pair in pairs for step in top_kl(*pair)])
+
+    recall, stock_recall = results[ours][0], results[stock][0]
+    print(
+        f"recall {recall}, stock {stock_recall}; KL {kl(ours):.4f}, stock {kl(stock):.4f}; {tiles}"
+    )
+    assert tiles[Phase.PREFILL][1] > 0.7 * tiles[Phase.PREFILL][0]
+    if setting == "ngram":
+        assert accepted > 0
+        assert tiles[Phase.DECODE][1] > 0.5 * tiles[Phase.DECODE][0]
+    assert stock_recall >= 24
+    assert recall >= stock_recall - 3
+    assert kl(ours) <= kl(stock) + checkpoint.load(Path(calibration)).record.goal.max_kl
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("llama", "HND"), ("gemma2", "NHD")])
+def test_other_models_give_transformers_log_probabilities(kind, layout, calibration_file, tmp_path):
+    """Llama gets vLLM's other runner. Gemma 2 has a soft cap and windows, and `blasst` here."""
+    settings = {"attn_logit_softcapping": 5.0, "sliding_window": 128} if kind == "gemma2" else {}
+    model = tiny.make_model(kind, **settings).bfloat16()
+    model.save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    if kind == "gemma2":
+        calibration_file = tmp_path / "modelopt.json"
+        calibration_file.write_text('{"algorithm": "skip_softmax", "threshold_scale_factor": 1}')
+    prompts = [tiny.tokens(length, length) for length in (2500, 30, 3100, 700, 2049)]
+    options = {"model": str(tmp_path), "cache_bytes": 1 << 28, "VLLM_KV_CACHE_LAYOUT": layout}
+    with server(str(calibration_file), **options) as running:
+        running.wait()
+        reply = running.complete(prompt=prompts, max_tokens=20, logprobs=0, return_token_ids=True)
+        assert all(running.tiles(phase)[0] > 0 for phase in Phase)
+        assert "could not prewarm" not in running.log
+    model.float().set_attn_implementation("eager")
+    for prompt, choice in zip(prompts, reply["choices"], strict=True):
+        logits = model(torch.tensor([prompt + choice["token_ids"][:-1]])).logits[0, -20:].detach()
+        expected = logits.log_softmax(-1)[range(20), choice["token_ids"]]
+        assert (expected - torch.tensor(choice["logprobs"]["token_logprobs"])).abs().mean() < 0.1

@@ -1,0 +1,56 @@
+"""The parts of the vLLM integration that need no vLLM."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from thresher.integrations.vllm import compat, metrics, routing
+from thresher.policy import checkpoint
+from thresher.skip.options import NEVER
+
+
+def test_an_untested_version_is_warned_of():
+    assert compat.version_warning("0.26.0") is None
+    assert compat.version_warning("0.35.1+cu130") is None
+    assert "0.30.2" in compat.version_warning("0.30.2")
+
+
+def test_requests_are_taken_only_where_skipping_pays(calibration_file):
+    policy = checkpoint.load(calibration_file)
+
+    def choose(break_even, heads=32, group=4, drafts=0, max_len=4096):
+        return routing.choose_routing(policy, break_even, heads, group, drafts, max_len)
+
+    assert choose(routing.HOPPER).min_prefill_len == 768
+    assert choose(routing.TRITON).min_prefill_len == 1025
+    assert choose(routing.HOPPER_FP8).min_decode_len == NEVER
+    assert choose(routing.HOPPER, max_len=512).min_prefill_len == NEVER
+    assert choose(routing.HOPPER, heads=4).min_prefill_rows == 2048
+    assert choose(routing.HOPPER, drafts=3).max_decode_rows == 4
+    assert choose(routing.HOPPER, drafts=4).max_decode_rows == 1
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/v1/models"])
+def test_the_metrics_page_gains_the_sum_over_ranks(path):
+    async def collective_rpc(*_, **__):
+        return [{"prefill": [10, 4], "decode": [6, 1]}, {"prefill": [10, 5], "decode": [6, 2]}]
+
+    async def app(scope, receive, send):
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"2")]}
+        )
+        await send({"type": "http.response.body", "body": b"a\n"})
+
+    async def send(message):
+        sent.append(message)
+
+    state, sent = SimpleNamespace(engine_client=SimpleNamespace(collective_rpc=collective_rpc)), []
+    scope = {"type": "http", "path": path, "headers": [], "app": SimpleNamespace(state=state)}
+    asyncio.run(metrics.Middleware(app)(scope, None, send))
+    if path == "/metrics":
+        assert sent[0]["headers"] == []
+        assert b'thresher_tiles_seen_total{phase="prefill"} 20\n' in sent[1]["body"]
+        assert b'thresher_tiles_skipped_total{phase="decode"} 3\n' in sent[1]["body"]
+    else:
+        assert sent[1]["body"] == b"a\n"
