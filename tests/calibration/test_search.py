@@ -89,3 +89,13 @@ def test_thresholds_tighten_until_harder_held_out_text_is_within_budget(model_fo
 def test_recall_may_fall_by_noise_only(calibration_file, lost, gained, holds):
     row = checkpoint.load(calibration_file).record.quality[0]
     assert recall_holds(replace(row, questions=48, recall_lost=lost, recall_gained=gained)) == holds
+
+
+def test_shifted_texts_add_to_the_counts_alone(model_folder):
+    config = load_config(str(model_folder))
+    corpus = build_corpus(HubTokenizer(config.name), None, 1024, 16, 2, shifts=2)
+    assert [len(sample.tokens) for sample in corpus.held_out] == [1024] * 4
+    record = Record("tiny", config.attention, Goal(None, 0.3))
+    (row,) = calibrate(TransformersEngine(config), corpus, record).record.quality
+    assert row.texts == 2
+    assert (row.prefill_sparsity, row.decode_sparsity) == pytest.approx((0.3, 0.3), abs=0.02)

@@ -109,20 +109,22 @@ async def wave(url, texts, seed):
     prompts = []
     for number in range(64):
         start = 0 if number % 2 else rng.randrange(1, 2000)
-        length = rng.choice([20, 700, 3000, 5000, 9000, 17000, 30000]) + rng.randrange(300)
+        # Just short of a page's end, so that every request needs another page as it decodes.
+        length = rng.choice([1, 1, 2, 3, 5, 9, 17, 29]) * 1040 - rng.randrange(10, 300)
         prompts.append(texts[number % 3][start : start + length])
     await asyncio.gather(*(ask(*entry) for entry in enumerate(prompts)))
 
 
-def test_a_crowded_server_stays_sound_and_skips_what_was_predicted(calibration, texts):
-    with server(calibration, "--enable-prefix-caching", cache_bytes=2 << 30) as running:
+def test_a_crowded_server_stays_sound_and_skips_what_was_predicted(calibration, texts, tokenizer):
+    with server(calibration, "--enable-prefix-caching", cache_bytes=3 << 29) as running:
         running.wait()
         assert "layers skip tiles" in running.log
         assert "could not prewarm" not in running.log
         assert "Capturing CUDA graphs (decode, FULL)" in running.log
         assert running.tiles(Phase.PREFILL) == running.tiles(Phase.DECODE) == (0, 0)
-        for text in texts:
-            running.complete(prompt=text[:32600], max_tokens=128, temperature=1, seed=0)
+        for text in builtin_texts(tokenizer, Split.HELD_OUT, 32768, 6):
+            for length in range(26500, 32700, 1500):
+                running.complete(prompt=text[:length], max_tokens=32, temperature=1, seed=0)
         served = {phase: running.tiles(phase) for phase in Phase}
 
         memory = []

@@ -179,3 +179,13 @@ def test_a_batch_larger_than_the_scratch_goes_in_passes(monkeypatch, kernels):
 def test_a_contiguous_cache_is_one_page_of_any_size(kernels):
     problem = planted([(200, 777), (1, 650)], sparsity=0.7, **SMALL, page_size=777, device=DEVICE)
     assert_matches_reference(make_call(problem), skipping_at(Rule.SCREENED, 4))
+
+
+def test_a_plan_is_emptied_when_only_short_requests_follow():
+    problem = planted([(1, 900), (1, 100)], **SMALL, device=DEVICE)
+    plan = make_call(problem, routing=Routing(min_prefill_len=512, min_decode_len=512)).plan
+    for longest in (300, 301, 900, 302):
+        problem.batch.kv_lens[0] = longest
+        plan.fill(problem.batch, longest)
+        assert (plan.num_splits[0] > 0) == (longest == 900)
+        assert plan.dense_kv_lens[:2].tolist() == [longest % 900, 100]

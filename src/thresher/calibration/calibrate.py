@@ -21,6 +21,8 @@ from thresher.policy.rule import Phase, Rule
 MAX_RECALL_LOSS = 0.03
 MAX_TIGHTENINGS = 7
 SPARSITY_TOLERANCE = 0.02
+OUT_OF_REACH = 0.05
+"""A shortfall of more than this is no mere difference between texts."""
 
 
 def recall_holds(row: Quality) -> bool:
@@ -53,7 +55,9 @@ def _misses(quality: Sequence[Quality], target: float, phases: Sequence[Phase]) 
             if abs(s - target) > SPARSITY_TOLERANCE
         ]
         if missed:
-            notes.append(f"{phase} skips {', '.join(missed)} on held-out text, not {target:.0%}")
+            far = min(seen.values()) < target - OUT_OF_REACH
+            verdict = "Target out of reach" if far else "Target missed"
+            notes.append(f"{verdict}: {phase} skips {', '.join(missed)} on held-out text.")
     return notes
 
 
@@ -68,7 +72,7 @@ def calibrate(
     track: Track = untracked,
 ) -> Policy:
     """Meets `record.goal` with up to `rounds` of tuning, and returns the verified policy."""
-    for sample in track(corpus.tuning, "Measuring heads"):
+    for sample in track([s for s in corpus.tuning if s.positions], "Measuring heads"):
         engine.run(sample, collect=rule)
     tables = allocate.gather(engine.collected(), record.shape)
     search = (
@@ -99,12 +103,12 @@ def calibrate(
             break
 
     engine.forget()
-    for sample in track(corpus.held_out, "Held-out text, dense"):
+    for sample in track([s for s in corpus.held_out if s.positions], "Held-out text, dense"):
         engine.run(sample)
     quality = measure(corpus.held_out, "Verifying")
     if max_kl is None:
         phases = [phase for phase in Phase if (corpus.lengths[-1], phase) in tables]
-        notes = [f"Target out of reach: {miss}." for miss in _misses(quality, target, phases)]
+        notes = _misses(quality, target, phases)
     else:
         for attempt in range(MAX_TIGHTENINGS):
             if min(tightening := _tightening(quality, max_kl, attempt)) == 1:

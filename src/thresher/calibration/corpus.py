@@ -1,8 +1,9 @@
 """Chooses the lengths to calibrate, and the samples to tune and to verify on."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
-from thresher.calibration.samples import Sample, lay_out
+from thresher.calibration.samples import Sample, for_counting, lay_out
 from thresher.calibration.texts import Prompt, Split, Tokenizer, builtin_texts, cut
 from thresher.errors import ThresherError
 from thresher.policy.rule import BLOCK_ROWS
@@ -40,9 +41,18 @@ def encode_prompts(prompts: list[Prompt], tokenizer: Tokenizer, needed: int) -> 
 
 
 def build_corpus(
-    tokenizer: Tokenizer, prompts: list[Prompt] | None, max_len: int, decode_tokens: int, texts: int
+    tokenizer: Tokenizer,
+    prompts: list[Prompt] | None,
+    max_len: int,
+    decode_tokens: int,
+    texts: int,
+    shifts: int = 0,
 ) -> Corpus:
-    """Up to `texts` samples on each side. The longest length is one that both sides reach."""
+    """Up to `texts` samples on each side. The longest length is one that both sides reach.
+
+    Decode's sparsity varies by several points from place to place in a text. `shifts` adds so many
+    copies of each built-in text, each starting further on, only to count tiles at more places.
+    """
     if prompts is None:
         lengths = lengths_up_to(max_len)
         sides = [
@@ -70,4 +80,11 @@ def build_corpus(
         ]
         for side in (0, 1)
     )
+    skip = len(tokenizer.prefix)
+    for samples, side in zip((tuning, held_out), sides, strict=True) if prompts is None else ():
+        for text, following in pairwise(side):
+            for shift in range(1, shifts + 1):
+                start = skip + shift * max_len // (shifts + 1)
+                shifted = text[:skip] + text[start:] + following[skip:start]
+                samples.append(for_counting(shifted, lengths, decode_tokens))
     return Corpus(lengths, tuning, held_out)

@@ -41,15 +41,18 @@ def summarise(outcomes: Iterable[Outcome]) -> tuple[Quality, ...]:
     for sample, reports in outcomes:
         tiles = np.sum([report["tiles"] for report in reports], 0)  # [windows, phases, 2]
         tiles[:, 0] = tiles[:, 0].cumsum(0)
+        for window, counts in zip(sample.windows, tiles, strict=True):
+            by_length[window.length]["tiles"].append(counts)
+        if not sample.positions:
+            continue
         report = next(report for report in reports if "kl" in report)
         figures = {name: np.zeros(len(sample.tokens)) for name in report if name != "tiles"}
         for name, values in figures.items():
             values[sample.positions] = report[name]
         if not np.isfinite(figures["kl"] + figures["nll"]).all():
             raise ThresherError("the model's logits hold NaN or inf; try --dtype bfloat16")
-        for window, counts in zip(sample.windows, tiles, strict=True):
+        for window in sample.windows:
             lists = by_length[window.length]
-            lists["tiles"].append(counts)
             lists["prefill"].append(_mean(figures["kl"][window.prefill_positions].tolist()))
             lists["decode"].append(_mean(figures["kl"][window.decode_positions].tolist()))
             for name in ("nll", "dense_nll", "agree"):

@@ -29,7 +29,7 @@ class Recorder:
         self.active, self.collector.rule = True, collect
         self._sample, self._policy = sample, policy
         self._skips = policy is not None and any(policy.min_length(phase) for phase in Phase)
-        self._positions = torch.tensor(sample.positions)
+        self._positions = torch.tensor(sample.positions, dtype=torch.long)
         self._stats = {w.length: {phase: TileStats() for phase in Phase} for w in sample.windows}
         self._segments: dict[tuple[int, int], list[Segment]] = {}
         self._logits: list[Tensor] = []

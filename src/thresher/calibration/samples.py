@@ -18,7 +18,7 @@ from thresher.policy.calibration import MEASURED_FROM
 SCORED_SPAN = 2048
 """Prefill is judged within this many tokens of a prompt's end."""
 
-COUNTED_FROM = 0.875
+COUNTED_FROM = 0.8
 """Decode's sparsity is counted from this share of a prompt on."""
 
 
@@ -60,6 +60,15 @@ def _spread(start: int, end: int, most: int) -> list[int]:
     return np.linspace(start, end - 1, min(most, max(end - start, 0))).astype(int).tolist()
 
 
+def _counted(end: int, decode_tokens: int) -> list[int]:
+    return _spread(int(end * COUNTED_FROM), end, min(decode_tokens, end // 16))
+
+
+def for_counting(text: list[int], lengths: Sequence[int], decode_tokens: int) -> Sample:
+    """Only tiles are counted on it, so it needs no dense pass."""
+    return Sample(text, [Window(n, n, [], [], [], _counted(n - 1, decode_tokens)) for n in lengths])
+
+
 def lay_out(
     text: list[int],
     lengths: Sequence[int],
@@ -80,7 +89,7 @@ def lay_out(
     keys = rng.sample(KEYS, len(KEYS))
     taken = np.zeros(len(tokens), bool)
     taken[:16] = True
-    windows = []
+    windows: list[Window] = []
     for length in lengths:
         text_start = length - min(decode_tokens, length // 8)
         count = min(questions, length // 256, len(keys))
@@ -111,7 +120,7 @@ def lay_out(
                 prefill,
                 list(range(text_start, length - 1)),
                 answers,
-                _spread(int(position * COUNTED_FROM), position, min(decode_tokens, length // 16)),
+                _counted(position, decode_tokens),
             )
         )
     return Sample(tokens, windows)

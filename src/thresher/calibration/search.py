@@ -69,7 +69,8 @@ class ScreenedSearch:
 
 def fit_scale(tables: Tables, phase: Phase, logspace: bool) -> Fit:
     """ModelOpt's fit of threshold * length = a * exp(b * sparsity), over 10% to 90% sparsity."""
-    points, kept = [], np.zeros(len(LOG2_GRID))
+    points: list[tuple[float, float]] = []
+    kept = np.zeros(len(LOG2_GRID))
     for length in sorted(length for length, of in tables if of is phase):
         own = tables[length, phase].kept.sum((0, 1))
         kept = kept + own if phase is Phase.PREFILL else own

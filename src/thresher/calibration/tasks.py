@@ -98,7 +98,7 @@ def quiz(
     questions = [tokenizer.encode(f"\n\n{fact.question}") for fact in asked]
     needles = [[tokenizer.encode(f"\n\n{s}\n\n") for s in fact.statements] for fact in facts]
     room = length - max(map(len, questions)) - sum(len(n) for chain in needles for n in chain)
-    placed = []
+    placed: list[tuple[int, list[int]]] = []
     for chain in needles:
         places = sorted(rng.sample(range(8, max(room, 16)), len(chain)))
         placed += zip(places, chain, strict=True)

@@ -70,8 +70,8 @@ def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | Non
     versions |= {"vllm": version} if (version := compat.installed_version()) else {}
     quality = policy.record.quality[-1:] if policy and policy.record else ()
     if as_json:
-        rows = [asdict(result) | {"speedup": result.speedup} for result in results]
-        document = {"device": device, "versions": versions, "results": rows}
+        timings = [asdict(result) | {"speedup": result.speedup} for result in results]
+        document = {"device": device, "versions": versions, "results": timings}
         output.print_json(document | {"quality": [asdict(row) for row in quality]})
         return
     print(", ".join([device, *(f"{name} {version}" for name, version in versions.items())]))

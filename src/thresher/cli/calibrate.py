@@ -80,9 +80,9 @@ def command(
 
     gpu, tokenizer = engines.on_gpu(), engines.load_tokenizer(model, trust_remote_code)
     max_len = max_model_len or engines.default_length(config)
-    corpus = build_corpus(
-        tokenizer, prompts, max_len, decode_tokens, texts or engines.default_texts(goal)
-    )
+    shifts = 4 if gpu and goal.max_kl is None else 0
+    count = texts or engines.default_texts(goal)
+    corpus = build_corpus(tokenizer, prompts, max_len, decode_tokens, count, shifts)
     if corpus.lengths[-1] < max_len:
         output.note(f"The prompts reach {corpus.lengths[-1]} tokens, so calibration stops there.")
 

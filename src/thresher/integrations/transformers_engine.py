@@ -81,7 +81,9 @@ class TransformersEngine:
 
         self._recorder.begin(sample, policy, collect)
         rows = self._recorder.wanted(0, len(sample.tokens)).to(self.model.device)
-        self._recorder.record(self.tap(sample.tokens, replay, rows))
+        logits = self.tap(sample.tokens, replay, rows if len(rows) else 1)
+        if len(rows):
+            self._recorder.record(logits)
         return [self._recorder.finish()]
 
     def collected(self) -> list[list[dict[str, Any]]]:
@@ -106,7 +108,7 @@ class TransformersEngine:
         """What the prompts share is run once. Their ends are a chunk as long as a prompt's tail."""
         attach(self.model, policy)
         ids = torch.tensor(prompts, device=self.model.device)
-        shared = min(len(os.path.commonprefix(prompts)), ids.shape[1] - TAIL_BLOCKS * BLOCK_ROWS)  # type: ignore[type-var]  # noqa: RUF071
+        shared = min(len(os.path.commonprefix(prompts)), ids.shape[1] - TAIL_BLOCKS * BLOCK_ROWS)  # noqa: RUF071
         prefix = self.model(ids[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
         answers = []
         for new in ids[:, shared:].split(self._batch_size(ids.shape[1])):

@@ -23,7 +23,7 @@ class Problem:
     batch: RaggedBatch
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The positional arguments of `paged_attention`."""
         batch = self.batch
         return self.q, self.kv.k, self.kv.v, batch.page_table, batch.cu_seqlens_q, batch.kv_lens

@@ -92,7 +92,7 @@ def _planted(case: Case, sparsity: float, device: torch.device, **shape: int) ->
     def ours(stats: TileStats | None = None) -> Tensor:
         return attention.paged_attention(
             *problem.tensors, threshold=1e-3 if sparsity else None, stats=stats
-        )  # type: ignore[arg-type,misc]
+        )
 
     error = _error(ours(stats), peer.run(), dim=-1)
     _require(error, case)

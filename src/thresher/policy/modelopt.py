@@ -190,8 +190,8 @@ def merge(block: object, factors: ScaleFactors) -> dict[str, Any]:
     groups = dict(_groups(block))
     name = next((name for name, group in groups.items() if _algorithm(group) in SKIP_NAMES), None)
     name = name or next(f"group_{i}" for i in range(len(groups) + 1) if f"group_{i}" not in groups)
-    stale = ("threshold_scale_factor", "threshold", "target_sparsity", "target_sparse_ratio")
-    stale += ("sparse_algo", "algorithm", "validation")
+    stale = {"threshold_scale_factor", "threshold", "target_sparsity", "target_sparse_ratio"}
+    stale |= {"sparse_algo", "algorithm", "validation"}
 
     def fresh(entries: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in entries.items() if key not in stale}

@@ -47,7 +47,7 @@ def planned(q: Tensor, kv: PagedKV, batch: RaggedBatch, scoring: Scoring, routin
         batch.num_requests, num_tokens, max_kv_len, num_q_heads, kv.num_kv_heads, head_dim
     )
     plan = new_plan(capacity, routing, q.device)
-    plan.fill(batch)
+    plan.fill(batch, max_kv_len)
     return Call(q, kv, batch, plan, scoring, max_kv_len)
 
 
@@ -113,7 +113,7 @@ def attend(
 ) -> None:
     """See `reference.attend`. A caller who knows that a phase is absent saves its launches."""
     on_hopper = hopper_obstacle(call, out) is None
-    counters = {phase: stats and stats.counters(phase, out.device) for phase in phases}
+    counters = {phase: stats.counters(phase, out.device) if stats else None for phase in phases}
     if Phase.DECODE in phases:
         _decode(call, out, skipping, on_hopper, counters[Phase.DECODE])
     for part in _passes(call) if Phase.PREFILL in phases else ():

@@ -43,6 +43,7 @@ class ThresherBuilder(DenseBuilder):
         self._layers = [self._runtime.layers[name] for name in layer_names]
         self._ours = [served for served in self._layers if served.layer]
         self._plan: Any = None
+        self._skip_alike: dict[tuple[Phase, ...], bool] = {}
         if not self._ours:
             return
         self.supports_update_block_table = False
@@ -75,6 +76,11 @@ class ThresherBuilder(DenseBuilder):
         ):
             self._plan = new_plan(state.config, self._ours[0], state.routing, state.device)
         return self._plan
+
+    def _all_skip(self, phases: tuple[Phase, ...]) -> bool:
+        if phases not in self._skip_alike or self._runtime.options.calibrating:
+            self._skip_alike[phases] = all(served.skips_in(phases) for served in self._layers)
+        return self._skip_alike[phases]
 
     def _phases(self, common: Any) -> tuple[tuple[Phase, ...], bool]:
         """The phases that may have requests of ours, and whether all surely are. No sync."""
@@ -120,7 +126,7 @@ class ThresherBuilder(DenseBuilder):
             emptied = step.fill()
             if not all_ours:
                 step = replace(step, rest=self._rest.build(0, common.replace(seq_lens=emptied)))
-        if step.rest is not None and all(served.skips_in(phases) for served in self._layers):
+        if step.rest is not None and self._all_skip(phases):
             metadata = copy.copy(step.rest)  # no layer needs the whole batch
         else:
             metadata = super().build(common_prefix_len, common, fast_build)

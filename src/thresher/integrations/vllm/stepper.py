@@ -55,7 +55,7 @@ class Step:
     def fill(self) -> Tensor:
         """Plans the batch. Returns its `kv_lens` with 0 for the requests that we take."""
         if self.plan is not None:
-            self.plan.fill(self.batch)
+            self.plan.fill(self.batch, self.max_kv_len)
             return self.plan.dense_kv_lens[: self.batch.num_requests]
         kv_lens = self.batch.kv_lens.clone()
         kv_lens[[r.number for r in self.batch.requests() if self.routing.phase(r)]] = 0

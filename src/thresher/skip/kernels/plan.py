@@ -162,6 +162,7 @@ class Plan:
     ) -> None:
         """Decode is cut into about `decode_items` (split, KV head) pairs."""
         self.capacity, self.routing, self.device = capacity, routing, device
+        self._idle = False  # whether the lists are known to be empty
         self.max_blocks, self.max_probes = prefill_bounds(
             capacity.max_requests, capacity.max_tokens, routing
         )
@@ -186,8 +187,13 @@ class Plan:
             self.arrivals,
         ) = torch.zeros(sum(sizes), dtype=torch.int32, device=device).split_with_sizes(sizes)
 
-    def fill(self, batch: RaggedBatch) -> None:
-        routing = self.routing
+    def fill(self, batch: RaggedBatch, max_kv_len: int) -> None:
+        """`max_kv_len` is a host-side bound. Batches too short to take cost only a copy each."""
+        routing, was_idle = self.routing, self._idle
+        self._idle = max_kv_len < min(routing.min_prefill_len, routing.min_decode_len)
+        if was_idle and self._idle:
+            self.dense_kv_lens[: batch.num_requests].copy_(batch.kv_lens)
+            return
         _plan[(batch.num_requests,)](
             batch.cu_seqlens_q,
             batch.kv_lens,
