@@ -70,7 +70,9 @@ def test_own_prompts_and_prefill_alone(thresher, model_folder, tmp_path):
     assert row["prefill_sparsity"] > 0.2
 
 
-@pytest.mark.parametrize("goal", [("--target-sparse-ratio", 0.2), ("--max-kl", 0.001)])
+@pytest.mark.parametrize(
+    "goal", [("--target-sparse-ratio", 0.2), ("--max-kl", 0.001), ("--max-kl", 1.0)]
+)
 def test_blasst_is_written_as_modelopt_reads_it(thresher, model_folder, tmp_path, goal):
     # This rule meets the newest keys last, so it needs heads that look far back.
     model, folder = tiny.make_model(), shutil.copytree(model_folder, tmp_path / "model")
@@ -85,7 +87,9 @@ def test_blasst_is_written_as_modelopt_reads_it(thresher, model_folder, tmp_path
     group = block["config_groups"]["group_0"]
     assert group["algorithm"] == "skip_softmax"
     assert all(group["threshold_scale_factor"][phase]["a"] > 0 for phase in ("prefill", "decode"))
-    assert checkpoint.load(folder / "config.json").record.quality[-1].kl == row["kl"]
+    stored = checkpoint.load(folder / "config.json")
+    assert stored.record.quality[-1].kl == row["kl"]
+    assert max(map(stored.scale, stored.fits)) < 1024  # a threshold under 1 at every length
 
 
 def test_eval_measures_another_point_of_the_curve(thresher, model_folder, calibration_file):

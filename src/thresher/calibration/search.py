@@ -98,25 +98,32 @@ class BlasstSearch:
     def __init__(self, record: Record, tables: Tables, logspace: bool) -> None:
         phases = [phase for phase in Phase if any(of is phase for _, of in tables)]
         fits = {phase: fit_scale(tables, phase, logspace) for phase in phases}
-        self.policy = ScaleFactors(fits, dict.fromkeys(phases, 0.3), record=record)
+        self._max_scale = 2 ** LOG2_GRID[-1] * min(length for length, _ in tables)
+        self.policy = ScaleFactors(fits, record=record)
+        self._move(fits, dict.fromkeys(phases, 0.3))
+
+    def _move(self, fits: dict[Phase, Fit], targets: dict[Phase, float]) -> None:
+        """Keeps thresholds under 1 at every length, past which a request would turn dense."""
+        highest = {p: self._max_scale / float(np.exp(f.b * targets[p])) for p, f in fits.items()}
+        fits = {phase: replace(fit, a=min(fit.a, highest[phase])) for phase, fit in fits.items()}
+        self.policy = replace(self.policy, fits=fits, targets=targets)
 
     def note(self, quality: Sequence[Quality]) -> None:
         """ModelOpt's format has no place for a curve of KL."""
 
     def scale_kl(self, factors: Sequence[float]) -> None:
         """The length with the least room decides. KL doubles about every 10 points."""
-        step = 0.1 * float(np.log2(min(factors)))
-        targets = {phase: min(target + step, 0.9) for phase, target in self.policy.targets.items()}
-        if min(targets.values(), default=0) <= 0:
-            self.policy = replace(self.policy, fits={}, targets={})
-        else:
-            self.policy = replace(self.policy, targets=targets)
+        step, fits, targets = 0.1 * float(np.log2(min(factors))), self.policy.fits, {}
+        for phase, fit in fits.items():
+            reach = float(np.log(self._max_scale / fit.a)) / max(fit.b, 1e-9)
+            targets[phase] = min(self.policy.targets[phase] + step, reach, 0.9)
+        left = {phase: target for phase, target in targets.items() if target > 0}
+        self._move({phase: fits[phase] for phase in left}, left)
 
     def aim_sparsity(self, target: float, measured: Sequence[Quality] = ()) -> None:
         """As ModelOpt does, corrects only `a`, here by the miss at the longest length."""
-        fits = self.policy.fits
+        fits = self.policy.fits if target else {}
         if measured:
-            seen = _sparsities(measured[-1])
-            misses = {p: target - seen[p] if seen[p] else 0.0 for p in fits}
+            misses = {phase: target - seen for phase, seen in _sparsities(measured[-1]).items()}
             fits = {p: replace(f, a=f.a * float(np.exp(f.b * misses[p]))) for p, f in fits.items()}
-        self.policy = replace(self.policy, fits=fits, targets=dict.fromkeys(fits, target))
+        self._move(fits, dict.fromkeys(fits, target))

@@ -55,7 +55,7 @@ def quality_against_sparsity(record: Record) -> str:
         panel.set_ylim(bottom=0)
         panel.xaxis.set_major_formatter(PercentFormatter(1))
     axes[0].set_ylabel("KL from dense, nats per token")
-    axes[0].legend(frameon=False, fontsize="small", loc="upper left")
+    axes[0].legend(frameon=False, fontsize="small", loc="lower left")
     return _svg(figure)
 
 
