@@ -7,6 +7,8 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
+import thresher
+from thresher.cli.main import main
 from thresher.perf.server import Server
 from thresher.policy import checkpoint
 from thresher.policy.rule import Phase
@@ -104,3 +106,20 @@ def test_evaluates_as_transformers_does(vllm, model_folder, calibration_file):
     assert row["prefill_sparsity"] == pytest.approx(verified.prefill_sparsity, abs=0.03)
     assert 0 < row["kl"] < 0.015
     assert row["tasks"]["single_key"]["questions"] == 8
+
+
+def test_two_ranks_that_share_a_kv_head_serve_a_one_rank_calibration(vllm, tmp_path):
+    folder, out = tiny.save_model(tmp_path, num_key_value_heads=1), tmp_path / "calibration.json"
+    flags = *CALIBRATE, "--target-sparse-ratio", 0.5, "--engine", "transformers", "--out", out
+    assert main(["calibrate", *map(str, (folder, *flags))]) == 0
+    model, prompt = AutoModelForCausalLM.from_pretrained(folder), tiny.tokens(1536)
+    stats = thresher.use_calibration(model, out)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=1)[0, -1:].tolist()
+
+    flags = *vllm.server_flags(), "--max_num_batched_tokens", 2048, "-tp", 2
+    with Server(
+        vllm.command("serve", folder, "--calibration", out, *flags), vllm.environment
+    ) as server:
+        server.wait()
+        assert served_tokens(server, prompt, 1) == expected
+        assert server.tiles(Phase.PREFILL) == pytest.approx(stats.tiles("prefill"), abs=2)

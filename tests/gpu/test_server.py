@@ -112,38 +112,46 @@ async def wave(url, texts, seed):
         # Just short of a page's end, so that every request needs another page as it decodes.
         length = rng.choice([1, 1, 2, 3, 5, 9, 17, 29]) * 1040 - rng.randrange(10, 300)
         prompts.append(texts[number % 3][start : start + length])
-    await asyncio.gather(*(ask(*entry) for entry in enumerate(prompts)))
+    async with client:
+        await asyncio.gather(*(ask(*entry) for entry in enumerate(prompts)))
 
 
-def test_a_crowded_server_stays_sound_and_skips_what_was_predicted(calibration, texts, tokenizer):
+@pytest.fixture(scope="module")
+def crowded(calibration):
+    """Its cache holds under two long prompts."""
     with server(calibration, "--enable-prefix-caching", cache_bytes=3 << 29) as running:
         running.wait()
         assert "layers skip tiles" in running.log
         assert "could not prewarm" not in running.log
         assert "Capturing CUDA graphs (decode, FULL)" in running.log
         assert running.tiles(Phase.PREFILL) == running.tiles(Phase.DECODE) == (0, 0)
-        for text in builtin_texts(tokenizer, Split.HELD_OUT, 32768, 6):
-            for length in range(26500, 32700, 1500):
-                running.complete(prompt=text[:length], max_tokens=32, temperature=1, seed=0)
-        served = {phase: running.tiles(phase) for phase in Phase}
+        yield running
 
-        memory = []
-        for seed in range(3):
-            asyncio.run(wave(running.url, texts, seed))
-            memory.append(gpu_mebibytes(running))
-        preemptions = metric(running, "vllm:num_preemptions_total")
-        hits = metric(running, "vllm:prefix_cache_hits_total")
-        print(f"GPU MiB {memory}, preemptions {preemptions}, cached tokens {hits}")
-        assert preemptions > 0
-        assert hits > 0
-        assert 0 < memory[2] <= memory[1]
-        assert not re.search(r"ERROR|Traceback", running.log)
 
-    predicted = checkpoint.load(Path(calibration)).record.quality[-1]
-    shares = {phase: skipped / seen for phase, (seen, skipped) in served.items()}
-    print(f"served {shares}, predicted {predicted.prefill_sparsity}, {predicted.decode_sparsity}")
-    assert shares[Phase.PREFILL] == pytest.approx(predicted.prefill_sparsity, abs=0.02)
-    assert shares[Phase.DECODE] == pytest.approx(predicted.decode_sparsity, abs=0.02)
+def test_the_server_skips_what_was_predicted(crowded, calibration, tokenizer):
+    before = [crowded.tiles(phase) for phase in Phase]
+    for text in builtin_texts(tokenizer, Split.HELD_OUT, 32768, 6):
+        for length in range(26500, 32700, 1500):
+            crowded.complete(prompt=text[:length], max_tokens=32, temperature=1, seed=0)
+    seen, skipped = np.subtract([crowded.tiles(phase) for phase in Phase], before).T
+    row = checkpoint.load(Path(calibration)).record.quality[-1]
+    predicted = row.prefill_sparsity, row.decode_sparsity
+    print(f"served {skipped / seen}, predicted {predicted}")
+    assert skipped / seen == pytest.approx(predicted, abs=0.02)
+
+
+def test_a_crowded_server_stays_sound(crowded, texts):
+    memory = []
+    for seed in range(3):
+        asyncio.run(wave(crowded.url, texts, seed))
+        memory.append(gpu_mebibytes(crowded))
+    preemptions = metric(crowded, "vllm:num_preemptions_total")
+    hits = metric(crowded, "vllm:prefix_cache_hits_total")
+    print(f"GPU MiB {memory}, preemptions {preemptions}, cached tokens {hits}")
+    assert preemptions > 0
+    assert hits > 0
+    assert not re.search(r"ERROR|Traceback", crowded.log)
+    assert 0 < memory[2] <= memory[1]
 
 
 def top_kl(stock, ours):
