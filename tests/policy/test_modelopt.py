@@ -95,7 +95,7 @@ def test_ignoring_layer_1_leaves_layer_10(entry):
 def test_another_target_moves_along_the_fit():
     policy = parse(block(threshold_scale_factor=FITTED))
     assert policy.retarget(Goal(None, 0.75)).scale(Phase.PREFILL) == pytest.approx(8 * math.exp(6))
-    assert policy.retarget(Goal(None, 0.0)).min_length(Phase.PREFILL) is None
+    assert parse(policy.retarget(Goal(None, 0.0)).to_json()).min_length(Phase.PREFILL) is None
     with pytest.raises(ThresherError, match="no curve of KL"):
         policy.retarget(Goal(0.01))
 

@@ -133,9 +133,17 @@ class EngineChoice:
     def start(self, max_len: int) -> Iterator[Engine]:
         suits = self.name is EngineName.AUTO and compat.installed_version() and on_gpu()
         if not (self.name is EngineName.VLLM or self.arguments or suits):
+            from torch import OutOfMemoryError
+
             from thresher.integrations.transformers_engine import TransformersEngine
 
-            yield TransformersEngine(self.config, self.dtype, self.trust_remote_code)
+            try:
+                yield TransformersEngine(self.config, self.dtype, self.trust_remote_code)
+            except OutOfMemoryError:
+                raise ThresherError(
+                    f"the GPU ran out of memory at {max_len} tokens; lower --max-model-len, or use "
+                    "--engine vllm with --tensor-parallel-size"
+                ) from None
             return
         from thresher.integrations.vllm.engine import VllmEngine
 

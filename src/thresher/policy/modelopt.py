@@ -120,7 +120,8 @@ class ScaleFactors:
 
     def to_json(self) -> dict[str, Any]:
         """ModelOpt's current form. Its loader passes over the `thresher` key."""
-        fits = {phase.value: {"a": fit.a, "b": fit.b} for phase, fit in self.fits.items()}
+        given = self.fits or dict.fromkeys(Phase, Fit(0.0))
+        fits = {phase.value: {"a": fit.a, "b": fit.b} for phase, fit in given.items()}
         group: dict[str, Any] = {"algorithm": "skip_softmax", "targets": ["Attention"]}
         if self.per_key:
             group["threshold_scale_factor"] = {"formula": FORMULA, **fits}
