@@ -11,12 +11,13 @@ from wrapt import register_post_import_hook
 from thresher.errors import ThresherError
 
 if TYPE_CHECKING:
+    from thresher import dsa
     from thresher.integrations.transformers import use_calibration
     from thresher.skip.attention import paged_attention
     from thresher.skip.stats import TileStats
 
 __version__ = "0.1.0"
-__all__ = ["ThresherError", "TileStats", "paged_attention", "use_calibration"]
+__all__ = ["ThresherError", "TileStats", "dsa", "paged_attention", "use_calibration"]
 
 _HOMES = {
     "TileStats": "thresher.skip.stats",
@@ -26,6 +27,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "dsa":
+        return import_module("thresher.dsa")
     if name not in _HOMES:
         raise AttributeError(f"module 'thresher' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
