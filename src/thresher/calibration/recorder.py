@@ -16,13 +16,16 @@ from thresher.skip import attention
 from thresher.skip.options import Routing, Scoring, Skipping
 from thresher.skip.stats import TileStats
 
+COMPARED_ROWS = 64
+"""Logits are kept and compared in pieces of this many positions, to bound temporary memory."""
+
 
 class Recorder:
     """A dense pass over a sample stores its logits; a pass with a policy is compared with them."""
 
     def __init__(self) -> None:
         self.active, self.collector = False, Collector()
-        self._references: dict[int, Tensor] = {}
+        self._references: dict[int, list[Tensor]] = {}
 
     def begin(self, sample: Sample, policy: Policy | None, collect: Rule | None) -> None:
         """`collect` makes a dense pass also feed the collector, under that rule."""
@@ -86,7 +89,7 @@ class Recorder:
         return self._positions[(self._positions >= start) & (self._positions < end)] - start
 
     def record(self, logits: Tensor) -> None:
-        self._logits.append(logits)
+        self._logits += logits.split(COMPARED_ROWS)
 
     def finish(self) -> dict[str, Any]:
         """Tiles by window and phase, and after a pass with a policy, figures by position."""
@@ -94,10 +97,9 @@ class Recorder:
         tiles = [[stats[phase].tiles(phase) for phase in Phase] for stats in self._stats.values()]
         report: dict[str, Any] = {"tiles": tiles}
         if self._logits:  # only some ranks have any
-            logits, key = torch.cat(self._logits), hash(tuple(self._sample.tokens))
-            self._logits = []
+            logits, self._logits, key = self._logits, [], hash(tuple(self._sample.tokens))
             if self._policy is None:
-                self._references[key] = logits.cpu()
+                self._references[key] = [rows.cpu() for rows in logits]
             else:
                 targets = torch.tensor(self._sample.tokens)[self._positions + 1]
                 report |= _compare(self._references[key], logits, targets)
@@ -108,9 +110,9 @@ class Recorder:
         self._references.clear()
 
 
-def _compare(dense: Tensor, sparse: Tensor, targets: Tensor) -> dict[str, list[float]]:
+def _compare(dense: list[Tensor], sparse: list[Tensor], targets: Tensor) -> dict[str, list[float]]:
     parts = []
-    for p, q, target in zip(dense.split(256), sparse.split(256), targets.split(256), strict=True):
+    for p, q, target in zip(dense, sparse, targets.split(list(map(len, dense))), strict=True):
         p, q = p.to(q.device).float().log_softmax(-1), q.float().log_softmax(-1)
         target, p_top, q_top = target.to(q.device), p.argmax(-1), q.argmax(-1)
         kl = torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(-1).clamp(min=0)
