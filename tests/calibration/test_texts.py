@@ -10,7 +10,12 @@ from thresher.calibration.texts import Split, builtin_texts, read_prompts
 from thresher.integrations.tokenizer import HubTokenizer
 
 CHAT = [{"role": "user", "content": "hi"}]
-RECORDS = [{"prompt": "one\ntwo"}, {"Text": "three", "id": 3}, {"messages": CHAT}, {"text": " "}]
+RECORDS = [
+    {"prompt": "one\ntwo"},
+    {"Text": "three", "id": 3},
+    {"messages": [{"role": " User", "content": "hi"}]},
+    {"text": " "},
+]
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +54,7 @@ def test_a_folder_holds_a_prompt_per_visible_file(tmp_path):
         ("text".encode("utf-16-le"), "not UTF-8"),
         (b'{"text": "a"}\n\n{"text": ', "line 3"),
         (b'{"question": "a"}', 'line 1: expected "prompt"'),
+        (b'{"messages": [{"role": null}]}', 'line 1: expected "prompt"'),
         (b'{"messages": ["a"]}', 'line 1: expected "prompt"'),
     ],
 )

@@ -64,6 +64,11 @@ def _file_prompts(path: Path, *, whole: bool) -> list[Prompt]:
     return [prompt for prompt in prompts if prompt]
 
 
+def _role(message: object) -> str:
+    role = message.get("role") if isinstance(message, dict) else None
+    return role.strip().lower() if isinstance(role, str) else ""
+
+
 def _json_prompt(line: str, where: str) -> Prompt:
     try:
         record = json.loads(line)
@@ -76,8 +81,9 @@ def _json_prompt(line: str, where: str) -> Prompt:
         value = record.get(key)
         if isinstance(value, str) and key != "messages":
             return value if value.strip() else ""
-        if isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value):
-            return value
+        if isinstance(value, list) and all(map(_role, value)):
+            # A chat template may drop a message whose role it does not know, such as "User".
+            return [message | {"role": _role(message)} for message in value]
     raise ThresherError(
         f'{where}: expected "prompt" or "text" with a string, or "messages" with a list of '
         '{"role", "content"}'
