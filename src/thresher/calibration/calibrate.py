@@ -115,9 +115,8 @@ def calibrate(
                 break
             search.scale_kl(tightening)
             quality = measure(corpus.held_out, "Tightened, verifying")
-        if min(_tightening(quality, max_kl, 0)) < 1 or not any(
-            map(search.policy.min_length, Phase)
-        ):
+        skips = any(map(search.policy.min_length, Phase))
+        if not skips or min(_tightening(quality, max_kl, 0)) < 1:
             raise ThresherError(
                 f"{record.goal} is out of reach: no skipping held it on held-out text; raise "
                 "--max-kl or calibrate on longer prompts"

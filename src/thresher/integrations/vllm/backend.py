@@ -49,12 +49,8 @@ class ThresherBuilder(DenseBuilder):
         self.supports_update_block_table = False
         # A second builder, since each keeps the schedule of its batch in a buffer of its own.
         self._rest = DenseBuilder(kv_cache_spec, layer_names, vllm_config, device)
-        speculation, graphs = (
-            vllm_config.speculative_config,
-            vllm_config.compilation_config.cudagraph_mode,
-        )
-        drafts = speculation.num_speculative_tokens if speculation else 0
-        self._graphed_rows = 1 + drafts if graphs.has_full_cudagraphs() else 0
+        graphed = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        self._graphed_rows = 1 + runtime.draft_tokens(vllm_config) if graphed else 0
         if self._runtime.phases and (plan := self._current_plan()):
             plan.reserve(self._ours[0].skipping.rule)
             dtype = vllm_config.model_config.dtype
@@ -176,12 +172,10 @@ class ThresherImpl(DenseImpl):
 
     def _reserve(self, device: torch.device) -> None:
         """vLLM sizes its cache by the peak of a run without metadata: add our scratch to it."""
-        served, speculation = self.served, self._config.speculative_config
+        served = self.served
         held = any(m.impl.placeholder for m in runtime.served_layers(self._config).values())
         if served.obstacle is None and device.type == "cuda" and not held and not self.runtime:
-            rows = (
-                min(1 + speculation.num_speculative_tokens, MAX_DECODE_ROWS) if speculation else 1
-            )
+            rows = min(1 + runtime.draft_tokens(self._config), MAX_DECODE_ROWS)
             self.placeholder = new_plan(self._config, served, Routing(rows, 4 * BLOCK_ROWS), device)
             self.placeholder.reserve(Rule.BLASST)
 

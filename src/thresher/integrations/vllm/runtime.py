@@ -31,6 +31,11 @@ def served_layers(vllm_config: Any) -> dict[str, Any]:
     return {n: m for n, m in modules.items() if hasattr(getattr(m, "impl", None), "served")}
 
 
+def draft_tokens(vllm_config: Any) -> int:
+    speculation = vllm_config.speculative_config
+    return speculation.num_speculative_tokens if speculation else 0
+
+
 def layer_index(name: str) -> int | None:
     numbers = re.findall(r"(?<![^.])\d+(?![^.])", name)
     return int(numbers[0]) if len(numbers) == 1 else None
@@ -90,13 +95,13 @@ class Runtime:
         self.policy, self.routing = policy, Routing(min_prefill_len=NEVER, min_decode_len=NEVER)
         max_len = self.config.model_config.max_model_len
         if policy is not None and self.eligible:
-            first, speculation = self.eligible[0], self.config.speculative_config
+            first = self.eligible[0]
             self.routing = routing.choose_routing(
                 policy,
                 self._break_even(),
                 first.num_q_heads,
                 first.num_q_heads // first.num_kv_heads,
-                speculation.num_speculative_tokens if speculation else 0,
+                draft_tokens(self.config),
                 max_len,
             )
         self.phases = tuple(phase for phase in Phase if self.routing.min_length(phase) < NEVER)
