@@ -1,16 +1,24 @@
 """Ragged DSA problems, on one rank or as one rank's shard, and what they must give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 
-from thresher.dsa import caches, reference
-from thresher.dsa.context_parallel import Shard
+from thresher import dsa
+from thresher.dsa import caches
 from thresher.paging.batch import RaggedBatch
-from thresher.paging.tokens import Tokens, slots_of, tokens_of
+from thresher.paging.tokens import slots_of
 
 PAGE_SIZE, HEADS = 64, 8
+RAGGED = {
+    "8-over-6": ([(1, 90), (1, 70), (2, 200), (1, 5), (2, 65), (1, 64)], 0),
+    "divisible-but-uneven": ([(1, 90), (2, 70), (3, 200)], 0),
+    "decode-then-prefill": ([(1, 90), (2, 70), (100, 150)], 0),
+    "graph-padding": ([(2, 90), (2, 70), (0, 0)], 2),
+    "more-tokens-than-keys": ([(2, 0), (6, 1)], 0),
+}
+"""Batches that have broken engines: `make_case`'s lengths and padding."""
 
 
 @dataclass
@@ -25,16 +33,29 @@ class Case:
     index_cache: torch.Tensor
     mla_cache: torch.Tensor
     page_table: torch.Tensor
-    tokens: Tokens
+    cu_seqlens_q: torch.Tensor
+    kv_lens: torch.Tensor
+
+    @property
+    def batch(self):
+        return RaggedBatch(self.page_table, self.cu_seqlens_q, self.kv_lens)
+
+    def to(self, device):
+        tensors = {name: t for name, t in vars(self).items() if isinstance(t, torch.Tensor)}
+        return replace(self, **{name: tensor.to(device) for name, tensor in tensors.items()})
 
     def select(self, k, **options):
-        arguments = self.q, self.weights, self.index_cache, self.page_table, self.tokens, k
-        return reference.select(*arguments, **options)[1]
+        paging = self.index_cache, self.page_table, self.cu_seqlens_q, self.kv_lens
+        return dsa.select(self.q, self.weights, *paging, k, **options)
+
+    def attend(self, indices, **options):
+        paging = self.mla_cache, self.page_table, self.cu_seqlens_q
+        return dsa.sparse_mla(self.mla_q, *paging, indices, 0.05, **options)
 
 
-def make_case(lengths, padding=0, shard=None, width=None):
+def make_case(lengths, padding=0, shard=None, width=None, heads=HEADS):
     """`lengths` are (new tokens, all tokens). Unused bytes of the caches are NaN."""
-    shard, generator = shard or Shard(0, 1), torch.Generator().manual_seed(0)
+    shard, generator = shard or dsa.Shard(), torch.Generator().manual_seed(0)
     total = sum(new for new, _ in lengths) + padding
 
     def whole(*shape):
@@ -52,10 +73,10 @@ def make_case(lengths, padding=0, shard=None, width=None):
         caches.write_index_keys(index_cache, slots, own_keys)
         caches.write_latents(mla_cache, slots, own_latents)
     starts = table.new_tensor([0, *accumulate(new for new, _ in lengths)])
-    tokens = tokens_of(RaggedBatch(table, starts, table.new_tensor([n for _, n in lengths])), total)
-    q, weights = whole(total, HEADS, 128).to(caches.FP8), whole(total, HEADS)
+    kv_lens = table.new_tensor([length for _, length in lengths])
+    q, weights = whole(total, heads, 128).to(caches.FP8), whole(total, heads)
     mla_q = torch.randn(total, HEADS, 576, generator=generator)
-    return Case(q, weights, keys, latents, mla_q, index_cache, mla_cache, table, tokens)
+    return Case(q, weights, keys, latents, mla_q, index_cache, mla_cache, table, starts, kv_lens)
 
 
 def sorted_topk(scores, k):

@@ -57,3 +57,16 @@ def save_model(folder, kind="llama", **overrides):
 
 def tokens(length, seed=0):
     return torch.randint(256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def save_deepseek(folder):
+    """A DeepSeek-V3.2 of two dense layers and k = 512. Returns it in float32."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "q_lora_rank": 256, "vocab_size": 1024}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 16, "index_topk": 512}
+    sizes |= {"num_hidden_layers": 2, "first_k_dense_replace": 2, "n_routed_experts": 8}
+    config = AutoConfig.for_model("deepseek_v32", max_position_embeddings=16384, **sizes)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return model.float()

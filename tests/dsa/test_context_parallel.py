@@ -7,13 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from dsa_cases import PAGE_SIZE, expected_indices, make_case
+from dsa_cases import expected_indices, make_case
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thresher.dsa import context_parallel, reference
-from thresher.dsa.context_parallel import Shard
-from thresher.paging.tokens import slots_of
+from thresher.dsa import Shard
 
 # In the second batch all but the first rank hold no keys.
 BATCHES = [[(3, 700), (1, 1), (2, 70), (0, 0), (4, 259)], [(1, 1)]]
@@ -63,17 +61,9 @@ def run_rank(rank, world, store):
     for interleave in INTERLEAVES:
         shard = Shard(rank, world, interleave)
         for (lengths, whole), (_, own) in zip(cases(), cases(shard), strict=True):
-            arguments = own.q, own.weights, own.index_cache, own.page_table, own.tokens, K
-            positions = context_parallel.select(shard, *arguments)
+            positions = own.select(K, shard=shard)
             assert positions.tolist() == expected_indices(whole, lengths, K)
-            pages = own.page_table[own.tokens.requests]
-            result = context_parallel.sparse_mla(
-                shard, own.mla_q, own.mla_cache, pages, positions, 0.05
-            )
-            slots = slots_of(positions, pages, PAGE_SIZE)
-            torch.testing.assert_close(
-                result, reference.sparse_mla(whole.mla_q, whole.mla_cache, slots, 0.05)
-            )
+            torch.testing.assert_close(own.attend(positions, shard=shard), whole.attend(positions))
     torch.distributed.destroy_process_group()
 
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from dsa_cases import expected_indices, make_case, sorted_topk
+from dsa_cases import RAGGED, expected_indices, make_case, sorted_topk
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
@@ -45,16 +45,7 @@ def test_bad_arguments_are_named(logits, lengths, k, message):
         thresher.dsa.topk(logits, lengths, k)
 
 
-@pytest.mark.parametrize(
-    ("lengths", "padding"),
-    [
-        pytest.param([(1, 90), (1, 70), (2, 200), (1, 5), (2, 65), (1, 64)], 0, id="8-over-6"),
-        pytest.param([(1, 90), (2, 70), (3, 200)], 0, id="divisible-but-uneven"),
-        pytest.param([(1, 90), (2, 70), (100, 150)], 0, id="decode-then-prefill"),
-        pytest.param([(2, 90), (2, 70), (0, 0)], 2, id="graph-padding"),
-        pytest.param([(2, 0), (6, 1)], 0, id="more-tokens-than-keys"),
-    ],
-)
+@pytest.mark.parametrize(("lengths", "padding"), RAGGED.values(), ids=RAGGED)
 def test_each_token_gets_what_it_would_alone(lengths, padding):
     case = make_case(lengths, padding)
     assert case.select(32).tolist() == expected_indices(case, lengths, 32)
@@ -88,9 +79,8 @@ def test_a_page_past_two_gibibytes():
     storage = torch.empty((page + 1) * pitch, dtype=torch.uint8)  # only one page is ever touched
     cache = storage.as_strided((page + 1, 64, 132), (pitch, 132, 1))
     caches.write_index_keys(cache, torch.arange(60, dtype=torch.int32) + page * 64, case.keys[0])
-    table = case.page_table.new_tensor([[page]])
-    indices = reference.select(case.q, case.weights, cache, table, case.tokens, 8)[1]
-    assert indices.tolist() == expected_indices(case, [(1, 60)], 8)
+    case.index_cache, case.page_table = cache, case.page_table.new_tensor([[page]])
+    assert case.select(8).tolist() == expected_indices(case, [(1, 60)], 8)
 
 
 def test_interleaved_rotation_is_the_same_rotation_of_other_pairs():
@@ -128,7 +118,7 @@ def test_selection_overlaps_transformers_deepseek_v32():
             cache, positions, reference.rotate(seen["k_norm"], cos, sin, interleaved=interleaved)
         )
         queries, tokens = (
-            reference.prepare_queries(q, seen["weights_proj"]),
+            caches.quantise_queries(q, seen["weights_proj"]),
             Tokens(0 * positions, positions + 1),
         )
         ours = reference.select(*queries, cache, torch.arange(11)[None], tokens, 512)[1]

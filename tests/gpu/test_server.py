@@ -15,6 +15,7 @@ import sys
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
 import psutil
@@ -80,6 +81,14 @@ def gpu_mebibytes(running):
     return sum(int(used) for pid, used in rows if int(pid) in pids)
 
 
+def probe(running, method):
+    body, headers = json.dumps({"method": method}).encode(), {"Content-Type": "application/json"}
+    with build_opener(ProxyHandler({})).open(
+        Request(f"{running.url}/collective_rpc", body, headers)
+    ) as reply:
+        return json.load(reply)["results"][0]
+
+
 async def wave(url, texts, seed):
     """64 requests at once. Half share prefixes, and every eighth is dropped as it streams."""
     from openai import AsyncOpenAI
@@ -119,7 +128,10 @@ async def wave(url, texts, seed):
 @pytest.fixture(scope="module")
 def crowded(calibration):
     """Its cache holds under two long prompts."""
-    with server(calibration, "--enable-prefix-caching", cache_bytes=3 << 29) as running:
+    flags = "--enable-prefix-caching", "--worker-extension-cls", "worker_probe.Probe"
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    variables = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}
+    with server(calibration, *flags, cache_bytes=3 << 29, **variables) as running:
         running.wait()
         assert "layers skip tiles" in running.log
         assert "could not prewarm" not in running.log
@@ -141,17 +153,23 @@ def test_the_server_skips_what_was_predicted(crowded, calibration, tokenizer):
 
 
 def test_a_crowded_server_stays_sound(crowded, texts):
+    """After the first wave nothing more is held, by tensors or outside PyTorch. What its allocator
+    caches depends on the order of requests; that must level off."""
     memory = []
-    for seed in range(3):
+    for seed in range(6):
         asyncio.run(wave(crowded.url, texts, seed))
-        memory.append(gpu_mebibytes(crowded))
+        allocated, reserved = probe(crowded, "mebibytes")
+        memory.append((allocated, gpu_mebibytes(crowded) - reserved, reserved - allocated))
     preemptions = metric(crowded, "vllm:num_preemptions_total")
     hits = metric(crowded, "vllm:prefix_cache_hits_total")
-    print(f"GPU MiB {memory}, preemptions {preemptions}, cached tokens {hits}")
+    print(f"MiB (tensors, outside, cached) {memory}, preemptions {preemptions}, hits {hits}")
     assert preemptions > 0
     assert hits > 0
     assert not re.search(r"ERROR|Traceback", crowded.log)
-    assert 0 < memory[2] <= memory[1]
+    tensors, outside, cached = np.transpose(memory)
+    assert 0 < tensors[-1] <= tensors[0] + 1
+    assert 0 < outside[-1] <= outside[1]
+    assert cached[-1] <= cached[-3]
 
 
 def top_kl(stock, ours):

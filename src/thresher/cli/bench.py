@@ -62,19 +62,61 @@ def _served(
         return bench_serving(ours, stock, texts, requests, output.track)
 
 
-def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | None) -> None:
+def _machine(as_json: bool) -> dict[str, Any]:
+    """Printed as a heading, unless it goes into JSON."""
     import torch
 
     device = torch.cuda.get_device_name() if engines.on_gpu() else "CPU"
     versions = {name: metadata.version(name) for name in ("thresher-attn", "torch")}
     versions |= {"vllm": version} if (version := compat.installed_version()) else {}
+    if not as_json:
+        print(", ".join([device, *(f"{name} {version}" for name, version in versions.items())]))
+    return {"device": device, "versions": versions}
+
+
+def _dsa(as_json: bool) -> None:
+    import torch
+
+    if not engines.on_gpu():
+        raise ThresherError("bench dsa needs a GPU")
+    from thresher.perf.dsa import bench_dsa, geometric_means
+
+    results = bench_dsa(torch.device("cuda", torch.cuda.current_device()), output.track)
+    machine, means = _machine(as_json), geometric_means(results)
+    if as_json:
+        rows = [asdict(r) | {"own_speedup": r.own_speedup, "speedup": r.speedup} for r in results]
+        output.print_json(machine | {"results": rows, "geometric_means": means})
+        return
+    for operation, mean in means.items():
+        own = [result for result in results if result.operation == operation]
+        headers = [operation, "own ms", f"{own[0].peer} ms", "own", "dispatched", "to", "MiB"]
+        lines = [
+            [
+                r.case,
+                f"{r.own_ms:.4f}",
+                f"{r.peer_ms:.4f}",
+                f"{r.own_speedup:.2f}x",
+                f"{r.speedup:.2f}x",
+                r.served_by,
+                f"{r.scratch_bytes / 2**20:.0f}",
+            ]
+            for r in own
+        ]
+        lines.append(
+            ["geometric mean", "", "", *(f"{ratio:.2f}x" for ratio in mean.values()), "", ""]
+        )
+        output.print_table(headers, lines)
+
+
+def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | None) -> None:
+    machine = _machine(as_json)
     quality = policy.record.quality[-1:] if policy and policy.record else ()
     if as_json:
         timings = [asdict(result) | {"speedup": result.speedup} for result in results]
-        document = {"device": device, "versions": versions, "results": timings}
-        output.print_json(document | {"quality": [asdict(row) for row in quality]})
+        output.print_json(
+            machine | {"results": timings, "quality": [asdict(row) for row in quality]}
+        )
         return
-    print(", ".join([device, *(f"{name} {version}" for name, version in versions.items())]))
     headers = [
         "case",
         "skipped",
@@ -97,7 +139,7 @@ def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | Non
 def command(
     model: Annotated[
         str | None,
-        typer.Argument(help="Time this model's real activations. Default: planted data."),
+        typer.Argument(help="A model, for its real activations; `dsa`; or none, for planted data."),
     ] = None,
     calibration: options.CalibrationFile = None,
     max_kl: options.MaxKl = None,
@@ -123,9 +165,11 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Time our attention beside FlashAttention 3, or without vLLM, beside PyTorch's SDPA."""
-    if model is None:
+    if model is None or model.lower() == "dsa":
         if serve or (calibration, max_kl, target_sparse_ratio, length) != (None,) * 4:
             raise ThresherError("--serve, --length and a calibration's flags need a MODEL")
+        if model:
+            return _dsa(as_json)
         shape = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
         _print(_planted(**shape, page_size=block_size), False, as_json, None)
         return

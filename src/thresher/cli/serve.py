@@ -7,8 +7,10 @@ import typer
 from thresher.cli import options, output
 from thresher.errors import ThresherError
 from thresher.integrations.vllm.options import Options
-from thresher.integrations.vllm.serve import stock_server, thresher_server
+from thresher.integrations.vllm.serve import backend_flag, stock_server, thresher_server
 from thresher.models.config import load_config
+
+DSA_MODELS = "deepseek_v32", "glm_moe_dsa"
 
 
 def command(
@@ -18,14 +20,20 @@ def command(
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
 ) -> None:
-    """Run `vllm serve` with skipping on. Flags not listed here go to vLLM.
+    """Run `vllm serve` with skipping on, or with our DSA kernels.
+
+    Flags not listed here go to vLLM.
 
     --max-kl or --target-sparse-ratio picks another point of the calibration's curve.
     """
     if model.startswith("-"):
         raise ThresherError(f"the model must come before vLLM's flags, such as {model}")
     config = load_config(model)
-    if config.uses_mla:
+    if config.document.get("model_type") in DSA_MODELS and not backend_flag(context.args):
+        if (calibration, max_kl, target_sparse_ratio) != (None,) * 3:
+            output.note(f"Thresher: {model} chooses its own keys (DSA) and uses no calibration.")
+        arguments, environment = thresher_server(model, context.args, Options(dsa=True))
+    elif config.uses_mla:
         output.note(f"Thresher: all layers of {model} run on vLLM's own kernel (MLA).")
         arguments, environment = stock_server(model, context.args)
     else:

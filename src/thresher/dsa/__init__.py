@@ -1,5 +1,7 @@
 """DeepSeek Sparse Attention: an indexer scores every key, and MLA attends to the top k."""
 
-from thresher.dsa.selection import topk
+from thresher.dsa.calls import select, sparse_mla, topk, write_index_keys, write_latents
+from thresher.dsa.shard import Shard
+from thresher.dsa.warmup import prewarm
 
-__all__ = ["topk"]
+__all__ = ["Shard", "prewarm", "select", "sparse_mla", "topk", "write_index_keys", "write_latents"]

@@ -24,6 +24,12 @@ def quantise(vectors: Tensor) -> tuple[Tensor, Tensor]:
     return _to_fp8(vectors / scales[..., None]), scales
 
 
+def quantise_queries(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """`[tokens, heads, 128]` as e4m3, and its `[tokens, heads]` weights times the scales."""
+    values, scales = quantise(q)
+    return values, weights * scales
+
+
 def _write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     real = slots >= 0
     slots = slots[real].long()

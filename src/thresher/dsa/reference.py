@@ -22,14 +22,8 @@ def rotate(vectors: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> T
     return torch.cat([turned, vectors[..., ROPE_DIM:]], -1)
 
 
-def prepare_queries(q: Tensor, head_weights: Tensor) -> tuple[Tensor, Tensor]:
-    """`[tokens, heads, 128]` as e4m3, and `[tokens, heads]` weights with all scales folded in."""
-    values, scales = caches.quantise(q)
-    return values, head_weights.float() * scales * (q.shape[1] * q.shape[2]) ** -0.5
-
-
 def index_logits(q: Tensor, weights: Tensor, keys: Tensor, key_scales: Tensor) -> Tensor:
-    """`[tokens, keys]` float32, from `prepare_queries` and `caches.read_index_keys`."""
+    """`[tokens, keys]` float32, from `caches.quantise_queries` and `caches.read_index_keys`."""
     return (weights[:, None] @ (q.float() @ keys.float().T).relu_())[:, 0] * key_scales
 
 

@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from thresher.errors import ThresherError
-
 NONE = torch.iinfo(torch.int64).min
 CHUNK_ELEMENTS = 1 << 21
 """Scores ranked at once. Ranking takes about 32 bytes for each."""
@@ -33,32 +31,30 @@ def leading(lengths: Tensor, start: int, end: int) -> Tensor:
     return torch.where(indices < lengths[:, None], indices, -1)
 
 
-def topk(logits: Tensor, lengths: Tensor, k: int) -> Tensor:
-    """The indices of the `k` largest logits among each row's first `lengths`, best first.
+def fill_best(
+    scores: Tensor,
+    indices: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    labels: Tensor | None = None,
+    best_scores: Tensor | None = None,
+    counter: Tensor | None = None,
+) -> None:
+    """Fills `indices` and `best_scores` with `best` of each row.
 
-    Exact for any input: the lower index wins a tie, and NaN is never chosen.
-
-    Args:
-        logits: `[rows, n]` float32.
-        lengths: `[rows]` int32. A length outside 0 to n counts as the nearer of the two.
-
-    Returns:
-        `[rows, k]` int32, padded with -1.
+    The candidates are a row's first `lengths` columns, or else those that `labels` names.
+    `counter` is raised by the rows of a length above 0.
     """
-    if logits.ndim != 2 or logits.dtype != torch.float32:
-        raise ThresherError(f"logits must be 2-D float32; got {logits.ndim}-D {logits.dtype}")
-    if (lengths.shape, lengths.dtype, lengths.device) != (
-        logits.shape[:1],
-        torch.int32,
-        logits.device,
-    ):
-        raise ThresherError(
-            f"lengths must be int32 [{len(logits)}] on {logits.device}; got {lengths.dtype} "
-            f"{list(lengths.shape)} on {lengths.device}"
-        )
-    if k < 0:
-        raise ThresherError(f"k must not be negative; got {k}")
-    width = logits.shape[1]
-    rows = max(1, CHUNK_ELEMENTS // max(width, 1))
-    chunks = zip(logits.detach().split(rows), lengths.split(rows), strict=True)
-    return torch.cat([best(scores, leading(ends, 0, width), k)[1] for scores, ends in chunks])
+    width = scores.shape[1]
+    step = max(1, CHUNK_ELEMENTS // max(width, 1))
+    for first in range(0, len(indices), step):
+        rows = slice(first, first + step)
+        if lengths is not None:
+            candidates = leading(lengths[rows], 0, width)
+        elif labels is not None:
+            candidates = labels[rows]
+        values, indices[rows] = best(scores[rows], candidates, indices.shape[1])
+        if best_scores is not None:
+            best_scores[rows] = values
+    if counter is not None and lengths is not None:
+        counter += (lengths > 0).sum()

@@ -15,13 +15,19 @@ class Tokens(NamedTuple):
     visible: Tensor
 
 
+def requests_of(cu_seqlens_q: Tensor, num_tokens: int) -> Tensor:
+    """Each token's request, int32; the last one for tokens past the batch's end."""
+    rows = torch.arange(num_tokens, dtype=cu_seqlens_q.dtype, device=cu_seqlens_q.device)
+    return torch.searchsorted(cu_seqlens_q[1:-1].contiguous(), rows, right=True, out_int32=True)
+
+
 def tokens_of(batch: RaggedBatch, num_tokens: int) -> Tokens:
     """Needs no sync with the host. `num_tokens` may pass the batch's end."""
     rows, ends = (
         torch.arange(num_tokens, device=batch.kv_lens.device),
         batch.cu_seqlens_q[1:].long(),
     )
-    requests = torch.searchsorted(ends, rows, right=True).clamp(max=batch.num_requests - 1)
+    requests = requests_of(batch.cu_seqlens_q, num_tokens).long()
     visible = (batch.kv_lens[requests] - (ends[requests] - 1 - rows)).clamp(min=0)
     return Tokens(requests, torch.where(rows < ends[-1], visible, 0))
 

@@ -1,12 +1,13 @@
 """Runs screen, list and attend on a GPU, with the fastest kernels that take the call."""
 
 from collections.abc import Collection
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from thresher.gpu.devices import is_hopper, multiprocessors
+from thresher.gpu.launches import Launch
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase, Rule
@@ -14,23 +15,11 @@ from thresher.skip.hopper import launch as hopper
 from thresher.skip.kernels import attend as triton_attend
 from thresher.skip.kernels import decode as triton_decode
 from thresher.skip.kernels import screen as triton_screen
-from thresher.skip.kernels.call import Call, multiprocessors
+from thresher.skip.kernels.call import Call
 from thresher.skip.kernels.listing import make_lists
 from thresher.skip.kernels.plan import Capacity, Plan, prefill_bounds
-from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
+from thresher.skip.options import MAX_DECODE_ROWS, Routing, Scoring, Skipping, Thresholds
 from thresher.skip.stats import TileStats
-
-HOPPER_DECODE_ROWS = 16
-"""The most query heads per KV head, times tokens per request, in Hopper's decode kernel."""
-
-
-@cache
-def is_hopper(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device) == (9, 0)
-    )
 
 
 def new_plan(capacity: Capacity, routing: Routing, device: torch.device) -> Plan:
@@ -78,15 +67,15 @@ def _passes(call: Call) -> list[_Pass]:
     return [_Pass(first, min(plan.pass_blocks, blocks - first), probes) for first in starts]
 
 
-def _weigh(call: Call, rule: Rule, part: _Pass, on_hopper: bool) -> None:
+def _weigh(call: Call, rule: Rule, part: _Pass, on_hopper: bool) -> list[Launch | None]:
     if rule is Rule.BLASST:
         triton_screen.blasst(call, part.first_block, part.blocks)
-        return
-    triton_screen.seed(call, part.first_block, part.probes)
+        return [None]
+    seed = triton_screen.seed(call, part.first_block, part.probes)
     if on_hopper:
-        hopper.sampled(call, part.first_block)
-    else:
-        triton_screen.sampled(call, part.first_block, part.probes)
+        return [seed, hopper.sampled(call, part.first_block)]
+    triton_screen.sampled(call, part.first_block, part.probes)
+    return [None]
 
 
 def _decode(
@@ -96,12 +85,12 @@ def _decode(
     on_hopper: bool,
     counters: Tensor | None = None,
     weights: Tensor | None = None,
-) -> None:
-    fits = call.group * call.plan.routing.max_decode_rows <= HOPPER_DECODE_ROWS
+) -> Launch | None:
+    fits = call.group * call.plan.routing.max_decode_rows <= MAX_DECODE_ROWS
     if on_hopper and fits and skipping.rule is Rule.SCREENED:
-        hopper.decode(call, out, skipping.decode, counters, weights)
-    else:
-        triton_decode.decode(call, out, skipping.rule, skipping.decode, counters, weights)
+        return hopper.decode(call, out, skipping.decode, counters, weights)
+    triton_decode.decode(call, out, skipping.rule, skipping.decode, counters, weights)
+    return None
 
 
 def attend(
@@ -110,21 +99,28 @@ def attend(
     skipping: Skipping,
     stats: TileStats | None = None,
     phases: Collection[Phase] = tuple(Phase),
-) -> None:
-    """See `reference.attend`. A caller who knows that a phase is absent saves its launches."""
+) -> list[Launch] | None:
+    """See `reference.attend`. A caller who knows that a phase is absent saves its launches.
+
+    Returns the launches if repeating them serves any batch of as many tokens and requests, as it
+    does when all are Hopper's.
+    """
+    launches: list[Launch | None] = []
     on_hopper = hopper_obstacle(call, out) is None
     counters = {phase: stats.counters(phase, out.device) if stats else None for phase in phases}
     if Phase.DECODE in phases:
-        _decode(call, out, skipping, on_hopper, counters[Phase.DECODE])
+        launches.append(_decode(call, out, skipping, on_hopper, counters[Phase.DECODE]))
     for part in _passes(call) if Phase.PREFILL in phases else ():
         first, blocks, _ = part
         if skipping.prefill is not None:
-            _weigh(call, skipping.rule, part, on_hopper)
-        make_lists(call, first, blocks, skipping.rule, skipping.prefill, counters[Phase.PREFILL])
+            launches += _weigh(call, skipping.rule, part, on_hopper)
+        counted = counters[Phase.PREFILL]
+        launches.append(make_lists(call, first, blocks, skipping.rule, skipping.prefill, counted))
         if on_hopper:
-            hopper.attend(call, out, first)
+            launches.append(hopper.attend(call, out, first))
         else:
             triton_attend.attend(call, out, first, blocks)
+    return list(filter(None, launches)) if on_hopper and all(launches) else None
 
 
 def screen(call: Call, rule: Rule) -> dict[Phase, Tensor]:

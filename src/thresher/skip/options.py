@@ -15,6 +15,10 @@ LOG2_E = math.log2(math.e)
 NEVER = 2**31 - 1
 """A minimum length that no request reaches."""
 
+MAX_DECODE_ROWS = 16
+"""The most query heads per KV head, times tokens per request, in Hopper's decode kernel. More
+would vote to keep too much, on any GPU."""
+
 
 @dataclass(frozen=True)
 class Scoring:

@@ -15,16 +15,15 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.worker_base import WorkerBase
 
-from thresher.integrations.vllm import runtime
+from thresher.integrations.vllm import compat, runtime
 from thresher.integrations.vllm.layer import FP8_NAMES, Served
 from thresher.integrations.vllm.options import Options
-from thresher.integrations.vllm.routing import MAX_DECODE_ROWS
 from thresher.integrations.vllm.runtime import Runtime
 from thresher.integrations.vllm.stepper import Step, new_plan, prewarm
 from thresher.paging.batch import RaggedBatch
 from thresher.policy.rule import BLOCK_ROWS, Phase, Rule
 from thresher.skip.attention import obstacle
-from thresher.skip.options import Routing
+from thresher.skip.options import MAX_DECODE_ROWS, Routing
 
 # This module is imported only by an engine that asked for the backend.
 DenseBackend: Any = AttentionBackendEnum[Options.from_environment().dense_backend].get_class()
@@ -49,8 +48,7 @@ class ThresherBuilder(DenseBuilder):
         self.supports_update_block_table = False
         # A second builder, since each keeps the schedule of its batch in a buffer of its own.
         self._rest = DenseBuilder(kv_cache_spec, layer_names, vllm_config, device)
-        graphed = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-        self._graphed_rows = 1 + runtime.draft_tokens(vllm_config) if graphed else 0
+        self._graphed_rows = compat.graphed_rows(vllm_config)
         if self._runtime.phases and (plan := self._current_plan()):
             plan.reserve(self._ours[0].skipping.rule)
             dtype = vllm_config.model_config.dtype
@@ -175,7 +173,7 @@ class ThresherImpl(DenseImpl):
         served = self.served
         held = any(m.impl.placeholder for m in runtime.served_layers(self._config).values())
         if served.obstacle is None and device.type == "cuda" and not held and not self.runtime:
-            rows = min(1 + runtime.draft_tokens(self._config), MAX_DECODE_ROWS)
+            rows = min(1 + compat.draft_tokens(self._config), MAX_DECODE_ROWS)
             self.placeholder = new_plan(self._config, served, Routing(rows, 4 * BLOCK_ROWS), device)
             self.placeholder.reserve(Rule.BLASST)
 
@@ -212,7 +210,7 @@ class ThresherImpl(DenseImpl):
             return dense(attn_metadata)
         if step.rest is not None:
             dense(step.rest)
-        step.attend(served, *served.inputs(layer, query, kv_cache, output.dtype), output)
+        step.attend_or_repeat(served, layer, query, kv_cache, output)
         return output
 
 

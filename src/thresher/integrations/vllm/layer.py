@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thresher.calibration.replay import Layer
+from thresher.gpu.launches import Launch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase
 from thresher.skip.options import Scoring, Skipping
@@ -30,6 +31,7 @@ class Served:
     layer: Layer | None = None
     skipping: Skipping = field(default_factory=Skipping)
     stats: TileStats = field(default_factory=TileStats)
+    repeats: dict[tuple[object, ...], list[Launch]] = field(default_factory=dict)  # see `Step`
 
     def skips_in(self, phases: tuple[Phase, ...]) -> bool:
         return any(self.skipping.of(phase) is not None for phase in phases)

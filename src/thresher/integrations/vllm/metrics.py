@@ -1,8 +1,9 @@
-"""Adds the workers' tile counts to the server's /metrics page."""
+"""Adds the workers' counts to the server's /metrics page."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from thresher.integrations.vllm.options import Options
 from thresher.policy.rule import Phase
 
 Message = dict[str, Any]
@@ -12,10 +13,11 @@ COUNTERS = {
     "thresher_tiles_seen_total": "Causal attention tiles of the requests that Thresher took.",
     "thresher_tiles_skipped_total": "Attention tiles that Thresher skipped.",
 }
+DSA_COUNTER, DSA_OPERATIONS = "thresher_dsa_tokens_total", ("indexer", "attention")
 
 
 def exposition(ranks: Sequence[dict[str, list[int]]]) -> str:
-    """Prometheus' text format, from each rank's `Runtime.tiles`."""
+    """Prometheus' text format, from each rank's `Runtime.counts`."""
     lines = []
     for column, (name, meaning) in enumerate(COUNTERS.items()):
         lines += [f"# HELP {name} {meaning}", f"# TYPE {name} counter"]
@@ -24,21 +26,30 @@ def exposition(ranks: Sequence[dict[str, list[int]]]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def dsa_exposition(ranks: Sequence[dict[str, int]]) -> str:
+    lines = [f"# HELP {DSA_COUNTER} Tokens that Thresher ran, summed over layers and ranks."]
+    lines.append(f"# TYPE {DSA_COUNTER} counter")
+    for name in DSA_OPERATIONS:
+        lines.append(f'{DSA_COUNTER}{{operation="{name}"}} {sum(rank[name] for rank in ranks)}')
+    return "\n".join(lines) + "\n"
+
+
 class Middleware:
     """ASGI. Counts are fetched from the devices when the page is asked for, never per step."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app = app
+        self._exposition = dsa_exposition if Options.from_environment().dsa else exposition
 
     async def __call__(self, scope: Message, receive: Callable[..., Any], send: Send) -> None:
         async def ask(method: str) -> Any:
             return await scope["app"].state.engine_client.collective_rpc("thresher", args=(method,))
 
         if scope["type"] == "lifespan":
-            await ask("reset_tiles")  # warm-up runs are no traffic
+            await ask("reset")  # warm-up runs are no traffic
         if scope["type"] != "http" or not scope["path"].rstrip("/").endswith("/metrics"):
             return await self._app(scope, receive, send)
-        extra = exposition(await ask("tiles")).encode()
+        extra = self._exposition(await ask("counts")).encode()
 
         async def append(message: Message) -> None:
             nonlocal extra

@@ -22,6 +22,7 @@ class Options:
     target_sparse_ratio: float | None = None
     dense_backend: str = "FLASH_ATTN"
     calibrating: bool = False  # start with no calibration, and take orders from `VllmEngine`
+    dsa: bool = False  # serve DeepSeek Sparse Attention, which needs no calibration
 
     @staticmethod
     def are_set() -> bool:

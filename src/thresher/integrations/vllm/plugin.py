@@ -10,10 +10,15 @@ BACKEND = "thresher.integrations.vllm.backend.ThresherBackend"
 def register() -> None:
     """Offers `--attention-backend CUSTOM`, which changes nothing until someone passes it.
 
-    Another plugin keeps that slot unless one of our own commands started this engine.
+    Another plugin keeps that slot unless one of our own commands started this engine. Only
+    `thresher serve` turns DSA on.
     """
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+    if Options.from_environment().dsa:
+        from thresher.integrations.vllm.dsa import hooks
+
+        return hooks.install()
     slot = AttentionBackendEnum.CUSTOM
     if slot.is_overridden() and slot.get_path() != BACKEND:
         if not Options.are_set():

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from thresher.integers import cdiv
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import BLOCK_ROWS, Phase
-from thresher.skip.options import NEVER, Routing
+from thresher.skip.options import MAX_DECODE_ROWS, NEVER, Routing
 
 MIN_PREFILL_ITEMS = 64
 """Prefill is not split along the keys, so fewer (block, head) pairs leave a GPU idle."""
-
-MAX_DECODE_ROWS = 16
-"""Query heads per KV head, times tokens per request. More vote to keep too much."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.replay import Layer
 from thresher.calibration.samples import Sample
+from thresher.gpu.devices import is_hopper
 from thresher.integrations.vllm import compat, routing
 from thresher.integrations.vllm.layer import Served
 from thresher.integrations.vllm.options import Options
@@ -29,11 +30,6 @@ def served_layers(vllm_config: Any) -> dict[str, Any]:
     """vLLM's attention modules that use our backend, by name."""
     modules = vllm_config.compilation_config.static_forward_context
     return {n: m for n, m in modules.items() if hasattr(getattr(m, "impl", None), "served")}
-
-
-def draft_tokens(vllm_config: Any) -> int:
-    speculation = vllm_config.speculative_config
-    return speculation.num_speculative_tokens if speculation else 0
 
 
 def layer_index(name: str) -> int | None:
@@ -85,8 +81,6 @@ class Runtime:
     def _break_even(self) -> routing.BreakEven:
         if self.options.calibrating or self.device.type != "cuda":
             return routing.ALWAYS
-        from thresher.skip.device import is_hopper
-
         if not is_hopper(self.device):
             return routing.TRITON
         return routing.HOPPER_FP8 if self.eligible[0].fp8 else routing.HOPPER
@@ -101,12 +95,13 @@ class Runtime:
                 self._break_even(),
                 first.num_q_heads,
                 first.num_q_heads // first.num_kv_heads,
-                draft_tokens(self.config),
+                compat.draft_tokens(self.config),
                 max_len,
             )
         self.phases = tuple(phase for phase in Phase if self.routing.min_length(phase) < NEVER)
         for served in self.eligible:
             served.skipping = Skipping()
+            served.repeats.clear()
             if policy is not None and (layer := served.layer):
                 served.skipping = Skipping.from_policy(
                     policy, layer.index, layer.name, layer.heads, max_len, self.device
@@ -138,7 +133,7 @@ class Runtime:
 
     # The methods below are called by name from the front end, with plain data both ways.
 
-    def tiles(self) -> dict[str, list[int]]:
+    def counts(self) -> dict[str, list[int]]:
         """(seen, skipped) by phase. A layer left dense saw as many tiles as the others."""
         totals = {}
         for phase in Phase:
@@ -147,7 +142,7 @@ class Runtime:
             totals[phase.value] = [max(seen) * len(seen), sum(skipped)]
         return totals
 
-    def reset_tiles(self) -> None:
+    def reset(self) -> None:
         for served in self.eligible:
             served.stats.reset()
 

@@ -1,12 +1,14 @@
 """Prepares each step's work once for a group of layers, and runs one layer's part of it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from vllm.logger import init_logger
 
+from thresher.gpu.launches import Launch
 from thresher.integrations.vllm.layer import Served
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from thresher.skip.kernels.plan import Plan
 
 logger = init_logger("vllm.thresher")
+
+MAX_REPEATS = 32
+"""Lists of launches that a layer remembers."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Step:
     plan: "Plan | None" = None  # on a GPU
     rest: Any = None
 
-    def attend(self, served: Served, q: Tensor, kv: PagedKV, out: Tensor) -> None:
+    def attend(self, served: Served, q: Tensor, kv: PagedKV, out: Tensor) -> list[Launch] | None:
         skipping, scoring, stats = served.skipping, served.scoring, served.stats
         if self.plan is None:
             reference.attend(
@@ -45,12 +50,37 @@ class Step:
                 routing=self.routing,
                 stats=stats,
             )
-            return
+            return None
         from thresher.skip import device
         from thresher.skip.kernels.call import Call
 
         call = Call(q[: self.num_tokens], kv, self.batch, self.plan, scoring, self.max_kv_len)
-        device.attend(call, out, skipping, stats, self.phases)
+        return device.attend(call, out, skipping, stats, self.phases)
+
+    @cached_property
+    def _signature(self) -> tuple[object, ...]:
+        """All that a launch takes from the step. Lengths reach the kernels through the plan."""
+        table, kv_lens = self.batch.page_table, self.batch.kv_lens
+        places = table.data_ptr(), table.shape, table.stride(), kv_lens.data_ptr(), len(kv_lens)
+        return self.plan, self.phases, self.num_tokens, places
+
+    def attend_or_repeat(
+        self, served: Served, module: Any, query: Tensor, cache: Tensor, out: Tensor
+    ) -> None:
+        """A small model's prefill waits for the host. Full chunks mostly find their tensors where
+        an earlier one did, and then repeat its launches."""
+        key = self._signature, *((t.data_ptr(), t.stride()) for t in (query, cache, out))
+        if launches := served.repeats.get(key):
+            stream = torch.cuda.current_stream(out.device).cuda_stream
+            for launch in launches:
+                launch(stream)
+            return
+        launches = self.attend(served, *served.inputs(module, query, cache, out.dtype), out)
+        # Sinks are converted at each call, and a captured graph repeats itself.
+        if launches and served.sinks is None and not torch.cuda.is_current_stream_capturing():
+            if len(served.repeats) == MAX_REPEATS:
+                served.repeats.clear()
+            served.repeats[key] = launches
 
     def fill(self) -> Tensor:
         """Plans the batch. Returns its `kv_lens` with 0 for the requests that we take."""

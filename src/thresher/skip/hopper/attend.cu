@@ -3,7 +3,7 @@
 // A persistent block of three warpgroups. In the first, one warp claims work and copies Q and K
 // from the pages, and another copies V. The other two own 64 query rows each, so one's
 // softmax overlaps the other's products.
-#include "primitives.cuh"
+#include "pages.cuh"
 
 constexpr int TILES_PER_STEP = STEP_KEYS / TILE_KEYS;
 // Lists run newest first and are padded at the front, so the tiles that the causal mask cuts,

@@ -3,7 +3,7 @@
 // An item is one split of one request for one KV head; its query heads and tokens are the rows of
 // a 16-row product. Warps take its tiles in turn and never wait for each other: a warp copies K
 // into its own buffer, votes, and only then copies V over it. Many warps hide the latency.
-#include "primitives.cuh"
+#include "pages.cuh"
 
 constexpr int TILE_BYTES = TILE_KEYS * HEAD_DIM * 2;
 // A partial result's row: the unnormalised output, then its largest logit and its sum.

@@ -2,15 +2,16 @@
 
 import struct
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from thresher.gpu.devices import multiprocessors
+from thresher.gpu.launches import Launch
+from thresher.gpu.runtime import Build, Kernel, addresses, tensor_map
 from thresher.paging.cache import PAGE_MULTIPLE
 from thresher.policy import rule
-from thresher.skip.hopper.runtime import Kernel, tensor_map
-from thresher.skip.kernels.call import Call, multiprocessors
+from thresher.skip.kernels.call import Call
 from thresher.skip.kernels.screen import SEGMENT_TILES
 from thresher.skip.options import Thresholds
 
@@ -35,14 +36,6 @@ DECODE = {
 }
 
 
-class Build(NamedTuple):
-    """One variant of a kernel."""
-
-    defines: dict[str, int]
-    threads: int
-    shared_bytes: int
-
-
 def builds(head_dim: int, dtype: torch.dtype, softcap: bool) -> dict[str, Build]:
     """By the name of the kernel and its source."""
     sizes = "BLOCK_ROWS", "TILE_KEYS", "LOCAL_KEYS", "QUERY_STRIDE", "PROBE_ROWS", "LENGTH_STEP"
@@ -50,21 +43,22 @@ def builds(head_dim: int, dtype: torch.dtype, softcap: bool) -> dict[str, Build]
     common |= {"HEAD_DIM": head_dim, "BF16": dtype is torch.bfloat16, "SOFTCAP": softcap}
     common |= {"CONTROL_BYTES": CONTROL_BYTES, "SEGMENT_TILES": SEGMENT_TILES}
 
-    def build(defines: dict[str, int], warps: int, buffered_rows: int) -> Build:
-        return Build(common | defines, 32 * warps, buffered_rows * head_dim * 2 + CONTROL_BYTES)
+    def build(name: str, defines: dict[str, int], warps: int, buffered_rows: int) -> Build:
+        shared_bytes = buffered_rows * head_dim * 2 + CONTROL_BYTES
+        return Build(__package__, name, common | defines, 32 * warps, shared_bytes)
 
     a, s, d = ATTEND[head_dim], SCREEN[head_dim], DECODE[head_dim]
     keys = (a["K_STAGES"] + a["V_STAGES"]) * a["STEP_KEYS"]
     return {
-        "attend": build(a, 12, a["Q_STAGES"] * rule.BLOCK_ROWS + keys),
-        "screen": build(s, s["WARPS"] + 1, s["K_STAGES"] * 2 * rule.TILE_KEYS),
-        "decode": build(d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
+        "attend": build("attend", a, 12, a["Q_STAGES"] * rule.BLOCK_ROWS + keys),
+        "screen": build("screen", s, s["WARPS"] + 1, s["K_STAGES"] * 2 * rule.TILE_KEYS),
+        "decode": build("decode", d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
     }
 
 
 @cache
 def _kernel(name: str, head_dim: int, dtype: torch.dtype, softcap: bool, _device: int) -> Kernel:
-    return Kernel(name, *builds(head_dim, dtype, softcap)[name])
+    return Kernel(builds(head_dim, dtype, softcap)[name])
 
 
 def _launch(
@@ -75,12 +69,12 @@ def _launch(
     tensors: list[Tensor | None],
     strides: tuple[int, ...],
     own: tuple[int, int],
-) -> None:
+) -> Launch:
     """Launches a persistent grid. `own` are the two integers that differ between kernels."""
     q, strides = call.q, (call.batch.page_table.stride(0), *strides)
     params = b"".join(maps) + struct.pack(
         f"{len(tensors)}Q{len(strides)}q6i2f",  # the layout of `Params` in every source
-        *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+        *addresses(*tensors),
         *strides,
         *own,
         call.num_q_heads,
@@ -90,25 +84,29 @@ def _launch(
         *call.scoring.base2,
     )
     kernel = _kernel(name, q.shape[2], q.dtype, bool(call.scoring.softcap), q.get_device())
-    kernel.launch(blocks_per_sm * multiprocessors(q.device), params)
+    return kernel.launch(blocks_per_sm * multiprocessors(q.device), params)
 
 
 def _cache_maps(call: Call) -> list[bytes]:
     return [tensor_map(call.kv.k, PAGE_MULTIPLE), tensor_map(call.kv.v, PAGE_MULTIPLE)]
 
 
-def sampled(call: Call, first_block: int) -> None:
+def sampled(call: Call, first_block: int) -> Launch:
     plan, maps = call.plan, [tensor_map(call.kv.k, PAGE_MULTIPLE)]
     tensors: list[Tensor | None] = [plan.blocks, plan.probes, plan.num_probes]
     tensors += [call.batch.page_table, plan.next_item, call.q, plan.seeds, plan.weights]
-    _launch("screen", call, 1, maps, tensors, call.q.stride()[:2], (first_block, plan.pass_blocks))
+    return _launch(
+        "screen", call, 1, maps, tensors, call.q.stride()[:2], (first_block, plan.pass_blocks)
+    )
 
 
-def attend(call: Call, out: Tensor, first_block: int) -> None:
+def attend(call: Call, out: Tensor, first_block: int) -> Launch:
     plan, maps = call.plan, [tensor_map(call.q[None], rule.BLOCK_ROWS), *_cache_maps(call)]
     tensors: list[Tensor | None] = [plan.blocks, plan.num_blocks, call.batch.page_table]
     tensors += [plan.lists, plan.counts, plan.next_item, call.scoring.sinks, out]
-    _launch("attend", call, 1, maps, tensors, out.stride()[:2], (first_block, plan.pass_blocks))
+    return _launch(
+        "attend", call, 1, maps, tensors, out.stride()[:2], (first_block, plan.pass_blocks)
+    )
 
 
 def decode(
@@ -117,11 +115,11 @@ def decode(
     thresholds: Thresholds | None,
     counters: Tensor | None,
     weights: Tensor | None,
-) -> None:
+) -> Launch:
     plan, table = call.plan, thresholds.table if thresholds else None
     tensors: list[Tensor | None] = [plan.splits, plan.num_splits, call.batch.page_table, call.q]
     tensors += [plan.partials, plan.arrivals, table, call.scoring.sinks, counters, weights, out]
-    _launch(
+    return _launch(
         "decode",
         call,
         DECODE[call.q.shape[2]]["BLOCKS_PER_SM"],

@@ -3,7 +3,7 @@
 //
 // Each computing warp of a persistent block keeps one unit, a (probe, head), in registers. An item's
 // units share a KV head and a request, so one more warp streams a segment of keys past them all.
-#include "primitives.cuh"
+#include "pages.cuh"
 
 constexpr int STEP_KEYS = 128, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
 static_assert(TILE_KEYS == 64 && PROBE_ROWS == 16);

@@ -1,23 +1,13 @@
 """The arguments that the kernels of one attention call share."""
 
 from dataclasses import dataclass
-from functools import cache
 
-import torch
 from torch import Tensor
 
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.skip.kernels.plan import Plan
 from thresher.skip.options import Scoring
-
-
-@cache
-def multiprocessors(device: torch.device) -> int:
-    """1 under Triton's interpreter."""
-    if device.type != "cuda":
-        return 1
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @dataclass(frozen=True)

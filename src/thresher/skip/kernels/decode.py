@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thresher.gpu.devices import multiprocessors
 from thresher.integers import next_power_of_2
 from thresher.policy.rule import Rule
-from thresher.skip.kernels.call import LENGTH_ARGUMENTS, Call, multiprocessors
+from thresher.skip.kernels.call import LENGTH_ARGUMENTS, Call
 from thresher.skip.kernels.plan import SPLIT_FIELDS
 from thresher.skip.kernels.tiles import (
     INF,

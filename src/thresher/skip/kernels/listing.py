@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thresher.gpu.launches import Launch, launch_triton
 from thresher.policy.rule import Rule
 from thresher.skip.kernels.call import LENGTH_ARGUMENTS, Call
 from thresher.skip.kernels.tiles import TILE_KEYS, load_block, load_thresholds
@@ -69,24 +70,26 @@ def make_lists(
     rule: Rule,
     thresholds: Thresholds | None,
     counters: Tensor | None,
-) -> None:
+) -> Launch:
     """Also rewinds Plan.next_item for the attend kernel that follows."""
     plan, num_q_heads = call.plan, call.num_q_heads
     heads = min(num_q_heads & -num_q_heads, 4)
-    _list[max_blocks, num_q_heads // heads](
-        plan.blocks,
-        plan.num_blocks,
-        call.batch.kv_lens,
-        plan.weights if thresholds else None,
-        thresholds.table if thresholds else None,
-        len(thresholds.table) if thresholds else 0,
-        plan.lists,
-        plan.counts,
-        counters,
-        plan.next_item,
-        first_block,
-        num_q_heads,
-        plan.capacity.max_tiles,
+    return launch_triton(
+        _list,
+        (max_blocks, num_q_heads // heads, 1),
+        blocks=plan.blocks,
+        num_blocks=plan.num_blocks,
+        kv_lens=call.batch.kv_lens,
+        weights=plan.weights if thresholds else None,
+        table=thresholds.table if thresholds else None,
+        table_rows=len(thresholds.table) if thresholds else 0,
+        lists=plan.lists,
+        counts=plan.counts,
+        counters=counters,
+        next_item=plan.next_item,
+        first_block=first_block,
+        num_q_heads=num_q_heads,
+        max_tiles=plan.capacity.max_tiles,
         PER_KEY=thresholds is not None and thresholds.per_key,
         SPAN=rule.tile_span,
         HEADS=heads,

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from thresher.gpu.launches import Launch, launch_triton
 from thresher.integers import cdiv, next_power_of_2
 from thresher.policy import rule
 from thresher.skip.kernels.call import LENGTH_ARGUMENTS, Call
@@ -208,14 +209,16 @@ def _probe_arguments(call: Call, first_block: int) -> dict[str, object]:
     }
 
 
-def seed(call: Call, first_block: int, max_probes: int) -> None:
+def seed(call: Call, first_block: int, max_probes: int) -> Launch:
     """Fills Plan.seeds, and starts Plan.weights at inf for the tiles always kept, else at 0.
 
     Also rewinds Plan.next_item for the screen that follows.
     """
     heads = min(next_power_of_2(call.group), 4)
     grid = max_probes, cdiv(call.group, heads), call.kv.num_kv_heads
-    _seed[grid](
+    return launch_triton(
+        _seed,
+        grid,
         **_probe_arguments(call, first_block),
         next_item=call.plan.next_item,
         HEADS=heads,

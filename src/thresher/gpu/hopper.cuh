@@ -1,14 +1,8 @@
 // Hopper's barriers, bulk copies and warpgroup matrix products, as inline PTX.
-// The compiler's command line defines HEAD_DIM, BF16, SOFTCAP and the sizes in launch.py.
+// The compiler's command line defines BF16: 1 for bfloat16 operands, 0 for float16.
 #pragma once
+#include "common.cuh"
 
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-
-#define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-#define INF __int_as_float(0x7f800000)
 #if BF16
 #define DTYPE "bf16"
 #else
@@ -16,20 +10,11 @@ using i64 = long long;
 #endif
 
 constexpr float LOG2_E = 1.44269504f;
-constexpr u32 ALL_LANES = 0xffffffff;
 // Shared-memory operands are stored as slabs of 64 columns: rows of 128 bytes, swizzled.
-constexpr int SLABS = HEAD_DIM / 64;
 constexpr int ROW_BYTES = 128;
-// Keys per bulk copy. Every page size is a multiple of it, so a copy never straddles pages.
-constexpr int BOX = 16;
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
-};
-
-// One row of Plan.blocks.
-struct alignas(16) Block {
-  int request, token, rows, position;
 };
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -79,43 +64,6 @@ DEVICE void copy_box(u32 target, const TensorMap& map, u64& barrier, int column,
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target), "l"(&map), "r"(shared_address(&barrier)),
       "r"(column), "r"(row), "r"(head), "r"(page) : "memory");
-}
-
-// Where BOX keys lie in the cache. Page -1 is outside it and so reads as zeros.
-struct Slot {
-  int page, row;
-};
-
-DEVICE Slot locate(const int* pages, int page_size, int key, int end) {
-  if (key < 0 || key >= end) return {-1, 0};
-  return {__ldg(pages + (u32)key / page_size), (int)((u32)key % page_size)};
-}
-
-// One warp copies KEYS keys: lane i brings box i % BOXES of slab i / BOXES, from its `slot`.
-template <int KEYS>
-DEVICE void copy_keys(u32 target, u64& barrier, const TensorMap& map, Slot slot, int head) {
-  constexpr int BOXES = KEYS / BOX;
-  static_assert(BOXES * SLABS <= 32);
-  const int lane = threadIdx.x % 32;
-  if (lane == 0) barrier_expect(barrier, KEYS * HEAD_DIM * 2);
-  __syncwarp();
-  if (lane < BOXES * SLABS) copy_box(target + lane * BOX * ROW_BYTES, map, barrier, lane / BOXES * 64, slot.row, head, slot.page);
-  __syncwarp();
-}
-
-template <int KEYS, int STAGES>
-DEVICE void copy_keys(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap& map, Slot slot, int head) {
-  ring.wait_empty(turn);
-  copy_keys<KEYS>(buffers + turn % STAGES * KEYS * HEAD_DIM * 2, ring.full[turn % STAGES], map, slot, head);
-}
-
-// A request's last box may reach into slots that hold NaN, and 0 * NaN is NaN. This zeroes the
-// rest of the box that holds row `first`, in a buffer of KEYS values.
-template <int KEYS>
-DEVICE void clear_stale_rows(u32 buffer, int first, int thread, int threads) {
-  for (int i = thread; i < (BOX - first % BOX) * 8; i += threads) UNROLL for (int slab = 0; slab < SLABS; ++slab)
-    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(buffer + (slab * KEYS + first) * ROW_BYTES + i * 16) : "memory");
-  fence_async();
 }
 
 // Describes a swizzled operand. `slab_bytes` matters only when its columns span several slabs.

@@ -1,17 +1,19 @@
-"""Compiles, loads and launches the CUDA sources in this folder."""
+"""Compiles, loads and launches CUDA sources."""
 
 import ctypes
 from collections.abc import Mapping
 from functools import lru_cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
+from thresher.gpu import devices
+from thresher.gpu.launches import Launch
+
 TENSOR_MAP_BYTES = 128
-HEADER = "primitives.cuh"
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -20,13 +22,33 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-def compile_cubin(name: str, defines: Mapping[str, int]) -> tuple[bytes, str]:
-    """`name`.cu as machine code for sm_90a, and the compiler's log. Needs no GPU."""
-    source, header = (files(__package__).joinpath(f).read_bytes() for f in (f"{name}.cu", HEADER))
+class Build(NamedTuple):
+    """One variant of the kernel `name`, which is in `name`.cu of a package."""
+
+    package: str
+    name: str
+    defines: Mapping[str, int]
+    threads: int
+    shared_bytes: int
+
+
+def compile_cubin(build: Build, capability: int) -> tuple[bytes, str]:
+    """Machine code for such a GPU, and the compiler's log. Needs no GPU."""
+    name, defines = build.name, build.defines
+    source = files(build.package).joinpath(f"{name}.cu").read_bytes()
+    headers = {
+        file.name.encode(): file.read_bytes()
+        for package in (__package__, build.package)
+        for file in files(package).iterdir()
+        if file.name.endswith(".cuh")
+    }
     program = _checked(
-        nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), 1, [header], [HEADER.encode()])
+        nvrtc.nvrtcCreateProgram(
+            source, f"{name}.cu".encode(), len(headers), list(headers.values()), list(headers)
+        )
     )
-    options = [b"-arch=sm_90a", b"-std=c++20", b"-default-device", b"--ptxas-options=-v"]
+    arch = f"-arch=sm_{capability}{'a' if capability == 90 else ''}"
+    options = [arch.encode(), b"-std=c++20", b"-default-device", b"--ptxas-options=-v"]
     options += [f"-D{key}={value:d}".encode() for key, value in defines.items()]
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -42,27 +64,34 @@ def compile_cubin(name: str, defines: Mapping[str, int]) -> tuple[bytes, str]:
 
 
 class Kernel:
-    """The kernel `name` of `name`.cu, loaded on the current device. It takes one structure."""
+    """A kernel loaded on the current device. It takes one structure."""
 
-    def __init__(
-        self, name: str, defines: Mapping[str, int], threads: int, shared_bytes: int
-    ) -> None:
-        module = _checked(driver.cuModuleLoadData(compile_cubin(name, defines)[0]))
-        self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+    def __init__(self, build: Build) -> None:
+        self._device = torch.device("cuda", torch.cuda.current_device())
+        cubin, _ = compile_cubin(build, devices.capability(self._device))
+        module = _checked(driver.cuModuleLoadData(cubin))
+        self._function = _checked(driver.cuModuleGetFunction(module, build.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
-        self._device = torch.cuda.current_device()
-        self._block = threads, 1, 1, shared_bytes
+        _checked(driver.cuFuncSetAttribute(self._function, limit, build.shared_bytes))
+        self._block = build.threads, 1, 1, build.shared_bytes
 
-    def launch(self, blocks: int, params: bytes) -> None:
+    def launch(self, blocks: int, params: bytes) -> Launch:
         # The device's structure is padded to the alignment of its tensor maps.
         pointer = ctypes.c_char_p(params + bytes(-len(params) % 64))
-        stream = torch.cuda.current_stream(self._device).cuda_stream
-        _checked(
-            driver.cuLaunchKernel(
-                self._function, blocks, 1, 1, *self._block, stream, ctypes.addressof(pointer), 0
+
+        def run(stream: int) -> None:
+            _checked(
+                driver.cuLaunchKernel(
+                    self._function, blocks, 1, 1, *self._block, stream, ctypes.addressof(pointer), 0
+                )
             )
-        )
+
+        run(torch.cuda.current_stream(self._device).cuda_stream)
+        return run
+
+
+def addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def tensor_map(pages: Tensor, box_rows: int) -> bytes:

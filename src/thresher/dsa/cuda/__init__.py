@@ -1,0 +1,1 @@
+"""CUDA C++ kernels: top-k for any NVIDIA GPU, and the indexer and sparse MLA for Hopper."""

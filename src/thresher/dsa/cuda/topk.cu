@@ -1,0 +1,254 @@
+// Exact top-k of a row per block, best first, in one pass over the row.
+//
+// A sample suggests a floor that a few more than k scores reach. Those are gathered in shared
+// memory and sorted. If the floor lets too few or too many through, the row is read again with one
+// that is known to hold, so the sample decides the time taken and never the result.
+#include "common.cuh"
+
+constexpr int BINS = 2 * THREADS, ITEMS = CAPACITY / THREADS, WARPS = THREADS / 32;
+constexpr int QUADS = 8;              // loads that a thread has in flight
+constexpr int CROWDED = 256;          // a bin with more is not worth comparing pair by pair
+constexpr int SAMPLE_SPAN = 1 << 17;  // scores of the row per quad that a thread samples
+#define NAN __int_as_float(0x7fffffff)
+
+struct Params {
+  const float* scores;
+  const int* lengths;  // or null: all are `width`
+  const int* labels;   // or null: a score's label is its column. Laid out as scores; -1 is none.
+  int* indices;
+  float* best;         // or null. [rows, k]
+  u64* counter;        // or null. Counts the rows that are not empty.
+  i64 stride, indices_stride;
+  int width, k;
+};
+
+struct alignas(8) Candidate {
+  float score;
+  int label;
+};
+
+struct Shared {
+  union {
+    Candidate candidates[CAPACITY];
+    u64 ranks[CAPACITY];
+  };
+  int bins[BINS + 1], totals[WARPS], count, kept;
+  u32 lowest, highest;
+  u64 floor;
+};
+
+// Orders as the scores do, with -0 equal to 0. NaN is 0, below -inf.
+DEVICE u32 key_of(float score) {
+  const u32 bits = __float_as_uint(score + 0.f);
+  return score != score ? 0 : bits ^ ((int)bits >> 31 | 0x80000000);
+}
+
+DEVICE float score_of(u32 key) { return __uint_as_float(key ^ ((int)~key >> 31 | 0x80000000)); }
+
+// The total order: a higher score, then a lower label. 0 is no candidate.
+DEVICE u64 rank_of(Candidate c) { return c.score != c.score || c.label < 0 ? 0 : (u64)key_of(c.score) << 32 | ~(u32)c.label; }
+
+DEVICE int inclusive_sum(int value) {
+  UNROLL for (int step = 1; step < 32; step *= 2) {
+    const int before = __shfl_up_sync(ALL_LANES, value, step);
+    if (threadIdx.x % 32 >= step) value += before;
+  }
+  return value;
+}
+
+// Where this thread's `count` candidates go. All lanes of a warp call it together.
+DEVICE int claim(Shared& s, int count) {
+  const int end = inclusive_sum(count);
+  int base = 0;
+  if (threadIdx.x % 32 == 31 && end) base = atomicAdd(&s.count, end);
+  return __shfl_sync(ALL_LANES, base, 31) + end - count;
+}
+
+// `head` scores precede the first of `quads` aligned groups of four.
+struct Row {
+  const float* scores;
+  const int* labels;
+  int length, head, quads;
+
+  DEVICE float4 quad(int index) const { return __ldg((const float4*)(scores + head) + index); }
+};
+
+// Each thread takes the best of a few scores. The floor is what as many threads reach as would
+// reach the k-th best, plus four standard deviations.
+DEVICE float guess_floor(const Row& row, int k) {
+  const int repeats = (row.length - 1) / SAMPLE_SPAN + 1;
+  float best = NAN;
+  for (int i = 0; i < repeats; ++i) {
+    const float4 v = row.quad((int)((i64)(i * THREADS + threadIdx.x) * row.quads / (repeats * THREADS)));
+    best = fmaxf(best, fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)));
+  }
+  const float expected = THREADS * (1.f - __expf(4 * repeats * __logf(1.f - (float)k / row.length)));
+  const int wanted = min(THREADS, (int)(expected + 4 * sqrtf(expected)) + 4);
+  const u32 own = key_of(best);
+  u32 floor = 0;
+  for (u32 bit = 1u << 31; bit; bit >>= 1) {
+    const int count = __syncthreads_count(own >= (floor | bit));
+    if (count < wanted) continue;
+    floor |= bit;
+    if (count <= wanted + wanted / 8) break;
+  }
+  return score_of(max(floor, key_of(-INF)));
+}
+
+// Both scans return how many candidates there are, of which CAPACITY are stored.
+DEVICE int scan_quickly(Shared& s, const Row& row, float floor) {
+  for (int first = 0; first < row.quads; first += QUADS * THREADS) {
+    float values[4 * QUADS];
+    UNROLL for (int i = 0; i < QUADS; ++i) {
+      const int index = first + i * THREADS + threadIdx.x;
+      const float4 v = index < row.quads ? row.quad(index) : float4{NAN, NAN, NAN, NAN};
+      values[4 * i] = v.x, values[4 * i + 1] = v.y, values[4 * i + 2] = v.z, values[4 * i + 3] = v.w;
+    }
+    int count = 0;
+    UNROLL for (int i = 0; i < 4 * QUADS; ++i) count += values[i] >= floor;
+    int place = claim(s, count);
+    const int column = row.head + 4 * (first + threadIdx.x);
+    UNROLL for (int i = 0; i < 4 * QUADS; ++i)
+      if (values[i] >= floor && place < CAPACITY) s.candidates[place++] = {values[i], column + i / 4 * 4 * THREADS + i % 4};
+  }
+  const int column = threadIdx.x + ((int)threadIdx.x < row.head ? 0 : 4 * row.quads);
+  if (column < row.length && row.scores[column] >= floor) {
+    const int place = atomicAdd(&s.count, 1);
+    if (place < CAPACITY) s.candidates[place] = {row.scores[column], column};
+  }
+  __syncthreads();
+  return s.count;
+}
+
+DEVICE int scan_exactly(Shared& s, const Row& row, u64 floor) {
+  __syncthreads();
+  if (threadIdx.x == 0) s.count = 0;
+  __syncthreads();
+  for (int first = 0; first < row.length; first += 4 * THREADS) {
+    Candidate own[4];
+    int count = 0;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int column = first + i * THREADS + threadIdx.x;
+      own[i] = {NAN, -1};
+      if (column < row.length) own[i] = {row.scores[column], row.labels ? row.labels[column] : column};
+      count += rank_of(own[i]) >= floor;
+    }
+    int place = claim(s, count);
+    UNROLL for (int i = 0; i < 4; ++i)
+      if (rank_of(own[i]) >= floor && place < CAPACITY) s.candidates[place++] = own[i];
+  }
+  __syncthreads();
+  return s.count;
+}
+
+DEVICE void sort_bitonic(u64* ranks, int size) {
+  for (int run = 2; run <= size; run *= 2)
+    for (int step = run / 2; step; step /= 2) {
+      for (int pair = threadIdx.x; pair < size / 2; pair += THREADS) {
+        const int i = 2 * pair - (pair & (step - 1));
+        const u64 a = ranks[i], b = ranks[i + step];
+        if ((a < b) == !(i & run)) ranks[i] = b, ranks[i + step] = a;
+      }
+      __syncthreads();
+    }
+}
+
+// Calls emit(place, rank) for the best k of `count` candidates, from whichever thread holds each.
+// They are binned by score, and then compared within their bin.
+template <class Emit>
+DEVICE void sort(Shared& s, int count, int k, Emit emit) {
+  const int thread = threadIdx.x;
+  u64 own[ITEMS];
+  u32 lowest = ~0u, highest = 0;
+  UNROLL for (int i = 0; i < ITEMS; ++i) {
+    own[i] = 0;
+    if (i * THREADS + thread >= count) continue;
+    own[i] = rank_of(s.candidates[i * THREADS + thread]);
+    lowest = min(lowest, (u32)(own[i] >> 32)), highest = max(highest, (u32)(own[i] >> 32));
+  }
+  s.bins[2 * thread] = s.bins[2 * thread + 1] = 0;
+  if (thread == 0) s.lowest = ~0u, s.highest = 0, s.bins[BINS] = s.kept = count;
+  __syncthreads();
+  lowest = __reduce_min_sync(ALL_LANES, lowest), highest = __reduce_max_sync(ALL_LANES, highest);
+  if (thread % 32 == 0) atomicMin(&s.lowest, lowest), atomicMax(&s.highest, highest);
+  __syncthreads();
+
+  // The root spreads a long tail more evenly. Every step keeps the order, and where the range is
+  // not finite all fall in one bin.
+  const float base = score_of(s.lowest), scale = 1.f / (score_of(s.highest) - base);
+  auto bin_of = [&](u64 rank) {
+    return BINS - 1 - min(BINS - 1, __float2int_rz(__fsqrt_rn((score_of(rank >> 32) - base) * scale) * BINS));
+  };
+  int places[ITEMS];  // the bin, and in the upper half the place within it
+  UNROLL for (int i = 0; i < ITEMS; ++i) if (own[i]) {
+    const int bin = bin_of(own[i]);
+    places[i] = atomicAdd(&s.bins[bin], 1) << 16 | bin;
+  }
+  __syncthreads();
+  const int left = s.bins[2 * thread], right = s.bins[2 * thread + 1];
+  int end = inclusive_sum(left + right);
+  if (thread % 32 == 31) s.totals[thread / 32] = end;
+  __syncthreads();
+  end += __reduce_add_sync(ALL_LANES, thread % 32 < thread / 32 ? s.totals[thread % 32] : 0);
+  const int middle = end - right, start = middle - left;
+  s.bins[2 * thread] = start, s.bins[2 * thread + 1] = middle;
+  if (start < k && k <= end) s.kept = k <= middle ? middle : end;
+  const bool crowded = __syncthreads_or((start < k && left > CROWDED) || (middle < k && right > CROWDED));
+
+  const int kept = s.kept;  // the candidates of the bins that reach into the best k
+  UNROLL for (int i = 0; i < ITEMS; ++i)
+    if (own[i] && s.bins[places[i] & 0xffff] < k) s.ranks[s.bins[places[i] & 0xffff] + (places[i] >> 16)] = own[i];
+  const int size = crowded ? 1 << (32 - __clz(kept - 1)) : 0;
+  for (int i = kept + thread; i < size; i += THREADS) s.ranks[i] = 0;
+  __syncthreads();
+  sort_bitonic(s.ranks, size);
+  for (int i = thread; i < kept; i += THREADS) {
+    const u64 rank = s.ranks[i];
+    int place = i;
+    if (!crowded) {
+      const int bin = bin_of(rank), last = s.bins[bin + 1];
+      for (int other = place = s.bins[bin]; other < last; ++other) place += s.ranks[other] > rank;
+    }
+    if (place < k) emit(place, rank);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) topk(const __grid_constant__ Params p) {
+  extern __shared__ __align__(16) unsigned char memory[];
+  static_assert(sizeof(Shared) <= SHARED_BYTES);
+  Shared& s = *(Shared*)memory;
+  Row row = {p.scores + blockIdx.x * p.stride, p.labels ? p.labels + blockIdx.x * p.stride : nullptr};
+  row.length = p.lengths ? max(0, min(p.lengths[blockIdx.x], p.width)) : p.width;
+  row.head = min(row.length, (int)(-(u64)row.scores % 16 / 4));
+  row.quads = (row.length - row.head) / 4;
+  if (threadIdx.x == 0) {
+    s.count = 0;
+    if (p.counter && row.length) atomicAdd(p.counter, 1ull);
+  }
+  __syncthreads();
+
+  const float guess = row.length > CAPACITY ? guess_floor(row, p.k) : -INF;
+  int* indices = p.indices + blockIdx.x * p.indices_stride;
+  float* best = p.best ? p.best + (i64)blockIdx.x * p.k : nullptr;
+  u64 floor = rank_of({guess, 0x7fffffff});
+  int count = row.labels ? scan_exactly(s, row, floor) : scan_quickly(s, row, guess);
+  for (bool too_high = count < p.k && guess != -INF;; too_high = false) {
+    if (!too_high) {
+      sort(s, min(count, CAPACITY), p.k, [&](int place, u64 rank) {
+        if (count > CAPACITY) {  // the k-th best of any k or more is a floor that holds
+          if (place == p.k - 1) s.floor = rank;
+          return;
+        }
+        indices[place] = ~(u32)rank;
+        if (best) best[place] = score_of(rank >> 32);
+      });
+      if (count <= CAPACITY) break;
+      __syncthreads();
+    }
+    count = scan_exactly(s, row, too_high ? 1 : s.floor);
+  }
+  for (int place = count + threadIdx.x; place < p.k; place += THREADS) {
+    indices[place] = -1;
+    if (best) best[place] = -INF;
+  }
+}

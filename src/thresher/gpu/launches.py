@@ -1,0 +1,17 @@
+"""Launches that can be repeated for a fraction of what the first one cost the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+Launch = Callable[[int], object]
+"""Repeats a launch on the stream with this handle. It keeps addresses and no tensor alive."""
+
+
+def launch_triton(kernel: Any, grid: tuple[int, int, int], **arguments: Any) -> Launch:
+    """Runs a Triton kernel once. `arguments` may include options such as `num_stages`."""
+    compiled = kernel[grid](**arguments)
+    values = [arguments[name] for name in kernel.arg_names]
+    values = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
+    return lambda stream: compiled[grid](*values, stream=stream)

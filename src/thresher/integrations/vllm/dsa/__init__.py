@@ -1,0 +1,1 @@
+"""DeepSeek Sparse Attention inside vLLM."""

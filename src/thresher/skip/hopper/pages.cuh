@@ -1,0 +1,50 @@
+// Copies from a paged KV cache.
+// The compiler's command line defines HEAD_DIM, SOFTCAP and the sizes in launch.py.
+#pragma once
+#include "hopper.cuh"
+
+constexpr int SLABS = HEAD_DIM / 64;
+// Keys per bulk copy. Every page size is a multiple of it, so a copy never straddles pages.
+constexpr int BOX = 16;
+
+// One row of Plan.blocks.
+struct alignas(16) Block {
+  int request, token, rows, position;
+};
+
+// Where BOX keys lie in the cache. Page -1 is outside it and so reads as zeros.
+struct Slot {
+  int page, row;
+};
+
+DEVICE Slot locate(const int* pages, int page_size, int key, int end) {
+  if (key < 0 || key >= end) return {-1, 0};
+  return {__ldg(pages + (u32)key / page_size), (int)((u32)key % page_size)};
+}
+
+// One warp copies KEYS keys: lane i brings box i % BOXES of slab i / BOXES, from its `slot`.
+template <int KEYS>
+DEVICE void copy_keys(u32 target, u64& barrier, const TensorMap& map, Slot slot, int head) {
+  constexpr int BOXES = KEYS / BOX;
+  static_assert(BOXES * SLABS <= 32);
+  const int lane = threadIdx.x % 32;
+  if (lane == 0) barrier_expect(barrier, KEYS * HEAD_DIM * 2);
+  __syncwarp();
+  if (lane < BOXES * SLABS) copy_box(target + lane * BOX * ROW_BYTES, map, barrier, lane / BOXES * 64, slot.row, head, slot.page);
+  __syncwarp();
+}
+
+template <int KEYS, int STAGES>
+DEVICE void copy_keys(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap& map, Slot slot, int head) {
+  ring.wait_empty(turn);
+  copy_keys<KEYS>(buffers + turn % STAGES * KEYS * HEAD_DIM * 2, ring.full[turn % STAGES], map, slot, head);
+}
+
+// A request's last box may reach into slots that hold NaN, and 0 * NaN is NaN. This zeroes the
+// rest of the box that holds row `first`, in a buffer of KEYS values.
+template <int KEYS>
+DEVICE void clear_stale_rows(u32 buffer, int first, int thread, int threads) {
+  for (int i = thread; i < (BOX - first % BOX) * 8; i += threads) UNROLL for (int slab = 0; slab < SLABS; ++slab)
+    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(buffer + (slab * KEYS + first) * ROW_BYTES + i * 16) : "memory");
+  fence_async();
+}

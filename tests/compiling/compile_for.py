@@ -1,0 +1,72 @@
+"""Compiles the Triton kernels for a GPU that is not here: `python compile_for.py 90 skip 128`.
+
+Prints one JSON line per kernel. A process of its own, since tests run Triton's interpreter.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from thresher.dsa import Shard
+from thresher.dsa import device as dsa_device
+from thresher.dsa.kernels import writes
+from thresher.dsa.kernels.indexer import gather_keys
+from thresher.dsa.kernels.plan import Plan
+from thresher.dsa.kernels.slots import find_slots
+from thresher.dsa.synthetic import Source
+from thresher.perf.cases import planted
+from thresher.policy.rule import Rule
+from thresher.skip import device
+from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
+from thresher.skip.stats import TileStats
+
+
+def compile_only(function, grid):
+    def launch(*args, **kwargs):
+        kernel = function.run(*args, grid=grid, warmup=True, **kwargs)
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))
+
+    return launch
+
+
+def skip_softmax(head_dim):
+    problem = planted([(300, 600), (1, 600)], head_dim=int(head_dim))
+    call = device.planned(problem.q, problem.kv, problem.batch, Scoring(0.1), Routing())
+    thresholds = Thresholds(torch.zeros(1, 32))
+    for skipping in (Skipping(), *(Skipping(rule, thresholds, thresholds) for rule in Rule)):
+        device.attend(call, torch.empty_like(problem.q), skipping, TileStats())
+
+
+def dsa():
+    source = Source(2, 1, 128, torch.device("cpu"))
+    batch, cache, slots = source.batch(), source.index_cache(), torch.zeros(2, dtype=torch.int64)
+    q = torch.zeros(2, 64, 128, dtype=torch.bfloat16)
+    q, weights = writes.quantise_queries(q, torch.zeros(2, 64))
+    plan = Plan(2, 64, Shard(), 1 << 20, source.device)
+    plan.fill(batch, 2, 128)
+    dsa_device.own_logits(q, weights, cache, plan, range(2))
+    gather_keys(cache, batch.page_table[0], batch.kv_lens, 128)
+    rows = source.mla_queries(16)
+    writes.write_index_keys(cache, slots, rows[:, 0, :128])
+    listed = find_slots(source.positions(2048), batch.page_table, plan.requests, 64, Shard())
+    dsa_device.multiprocessors = lambda _: 100
+    for cache in map(source.mla_cache, (False, True)):
+        writes.write_latents(cache, slots, rows[:, 0])
+        dsa_device.sparse_mla(rows.split([512, 64], -1), cache, *listed, 0.1)
+
+
+if __name__ == "__main__":
+    capability, family, *arguments = sys.argv[1:]
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+        )
+    )
+    triton.JITFunction.__getitem__ = compile_only
+    {"skip": skip_softmax, "dsa": dsa}[family](*arguments)

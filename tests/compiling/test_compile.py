@@ -1,0 +1,61 @@
+"""Compiles the kernels for GPUs that need not be here."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+from thresher.dsa.cuda import launch as dsa_launch
+from thresher.gpu import runtime
+from thresher.skip.hopper import launch
+
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}
+
+
+def check_build(build, capability):
+    _, log = runtime.compile_cubin(build, capability)
+    assert build.shared_bytes <= SHARED_BYTES[capability]
+    assert "Performance Loss" not in log
+    assert "setmaxnreg" not in log
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, False), (torch.float16, True)])
+def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype, softcap):
+    for build in launch.builds(head_dim, dtype, softcap).values():
+        check_build(build, 90)
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_dsa_cuda_kernels_fit(capability):
+    check_build(dsa_launch.topk_build(), capability)
+    if capability == 90:
+        for heads in dsa_launch.INDEXER_HEADS:
+            check_build(dsa_launch.indexer_build(heads), 90)
+        for heads, fp8 in (8, True), (16, False), (32, True), (64, False), (64, True):
+            check_build(dsa_launch.mla_build(heads, fp8, 64), 90)
+
+
+@pytest.mark.parametrize(
+    ("capability", "family", "count"),
+    [
+        (80, "skip 128", 7),
+        (90, "skip 64", 7),
+        (120, "skip 128", 7),
+        (120, "skip 256", 7),
+        *((capability, "dsa", 9) for capability in SHARED_BYTES),
+    ],
+)
+def test_triton_kernels_fit_shared_memory(capability, family, count):
+    script = Path(__file__).with_name("compile_for.py")
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = sys.executable, script, str(capability), *family.split()
+    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    kernels = [json.loads(line) for line in lines]
+    assert len({kernel["name"] for kernel in kernels}) == count
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]] == []
