@@ -15,7 +15,7 @@ from thresher.policy.record import Quality, Record
 from thresher.policy.rule import Phase
 
 
-def _figure(panels: int, height: float = 3.4) -> tuple[Figure, Sequence[Axes]]:
+def new_figure(panels: int, height: float = 3.4) -> tuple[Figure, Sequence[Axes]]:
     figure = Figure(figsize=(9.6, height), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
     for panel in axes:
@@ -23,7 +23,7 @@ def _figure(panels: int, height: float = 3.4) -> tuple[Figure, Sequence[Axes]]:
     return figure, axes
 
 
-def _svg(figure: Figure) -> str:
+def to_svg(figure: Figure) -> str:
     stream = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "thresher"}):
         figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
@@ -35,7 +35,7 @@ def _point(row: Quality, phase: Phase) -> tuple[float, float]:
 
 
 def quality_against_sparsity(record: Record) -> str:
-    figure, axes = _figure(len(Phase))
+    figure, axes = new_figure(len(Phase))
     lengths = sorted({row.length for row in record.quality + record.trials})
     for panel, phase in zip(axes, Phase, strict=True):
         for number, length in enumerate(lengths):
@@ -56,11 +56,11 @@ def quality_against_sparsity(record: Record) -> str:
         panel.xaxis.set_major_formatter(PercentFormatter(1))
     axes[0].set_ylabel("KL from dense, nats per token")
     axes[0].legend(frameon=False, fontsize="small", loc="lower left")
-    return _svg(figure)
+    return to_svg(figure)
 
 
 def by_length(quality: Sequence[Quality]) -> str:
-    figure, (sparsity, kl, recall) = _figure(3, 3.0)
+    figure, (sparsity, kl, recall) = new_figure(3, 3.0)
     lengths = [row.length for row in quality]
     for phase in Phase:
         skipped, kls = np.array([_point(row, phase) for row in quality]).T
@@ -76,13 +76,13 @@ def by_length(quality: Sequence[Quality]) -> str:
         panel.legend(frameon=False, fontsize="small")
     for panel in (sparsity, recall):
         panel.yaxis.set_major_formatter(PercentFormatter(1))
-    return _svg(figure)
+    return to_svg(figure)
 
 
 def heat_map(calibration: Calibration) -> str:
     """The thresholds at the longest length."""
     tables = calibration.log2_thresholds
-    figure, axes = _figure(len(tables), 4.4)
+    figure, axes = new_figure(len(tables), 4.4)
     colours = matplotlib.colormaps["viridis"].with_extremes(bad="lightgrey")
     for panel, (phase, table) in zip(axes, tables.items(), strict=True):
         values = np.ma.masked_less_equal(table[-1], OFF)
@@ -93,4 +93,4 @@ def heat_map(calibration: Calibration) -> str:
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
     figure.colorbar(image, ax=list(axes), label="log2 of the threshold", extend="min")
-    return _svg(figure)
+    return to_svg(figure)

@@ -9,6 +9,15 @@ from thresher.policy.checkpoint import Policy
 from thresher.report import charts, table
 
 
+def render(template: str, **values: object) -> str:
+    environment = Environment(loader=PackageLoader("thresher.report", ""), autoescape=True)
+    return environment.get_template(template).render(values)
+
+
+def image_source(svg: str) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+
+
 def calibration_page(policy: Policy) -> str:
     record, sections = policy.record, []
     if record and record.trials:
@@ -26,14 +35,11 @@ def calibration_page(policy: Policy) -> str:
             "a grey one skips none."
         )
         sections.append(("Thresholds by layer and head", caption, charts.heat_map(policy)))
-    environment = Environment(loader=PackageLoader("thresher.report", ""), autoescape=True)
-    return environment.get_template("calibration.html").render(
+    return render(
+        "calibration.html",
         policy=policy,
         record=record,
         headers=table.HEADERS,
         rows=[table.cells(row) for row in record.quality] if record else [],
-        charts=[
-            (title, caption, "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode())
-            for title, caption, svg in sections
-        ],
+        charts=[(title, caption, image_source(svg)) for title, caption, svg in sections],
     )

@@ -1,0 +1,1 @@
+"""Measures operators, and writes the tables that capacity planners read."""

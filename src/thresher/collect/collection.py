@@ -1,0 +1,130 @@
+"""Reads tables in either of aiconfigurator's layouts: ours, or its own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.csv
+import pyarrow.parquet
+import yaml
+from packaging.version import InvalidVersion, Version
+
+from thresher.collect.export import COLUMNS_VERSION
+from thresher.collect.tables import SPREAD, TABLES, WORK, Row, Table
+from thresher.errors import ThresherError, first_line
+from thresher.files import read_text
+from thresher.policy.fields import number, reading
+
+WORDS = (
+    *("gemm_dtype", "moe_dtype", "attn_dtype", "kv_cache_dtype", "mla_dtype", "gemm_type"),
+    *("distribution", "architecture", "model"),
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Of the GPU, per second and in bytes."""
+
+    bf16_flops: float
+    fp8_flops: float
+    bytes: float
+    l2_bytes: float
+
+    def least_ms(self, row: Row, *, cached: bool = False) -> float:
+        """If `cached`, as much of the data as fits is in L2 already."""
+        compute = row["bf16_flops"] / self.bf16_flops + row["fp8_flops"] / self.fp8_flops
+        return 1e3 * max(compute, (row["bytes"] - cached * self.l2_bytes) / self.bytes)
+
+
+@dataclass(frozen=True)
+class Collection:
+    system: Path
+    limits: Limits
+    tables: dict[str, list[Row]]
+    files: list[Path]
+
+    def __str__(self) -> str:
+        rows = [rows[0] for rows in self.tables.values()]
+        devices, versions = ({str(row.get(name)) for row in rows} for name in ("device", "version"))
+        return f"{' and '.join(sorted(devices))}, vLLM {' and '.join(sorted(versions))}"
+
+
+def _document(path: Path) -> Row:
+    try:
+        document = yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ThresherError(f"{path} is not valid YAML: {first_line(error)}") from None
+    return document if isinstance(document, dict) else {}
+
+
+def _system_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    found = [file for file in sorted(path.glob("*.yaml")) if "data_dir" in _document(file)]
+    if not found:
+        raise ThresherError(f"{path} has no system file; `thresher collect --resume` writes it")
+    if len(found) > 1:
+        raise ThresherError(f"{path} holds {len(found)} systems; name one, such as {found[0]}")
+    return found[0]
+
+
+def _limits(gpu: Row) -> Limits:
+    """float() since YAML reads 4.8e12 as a string. Without FP8 units, vLLM computes in 16 bits."""
+    bf16 = gpu.get("bfloat16_tc_flops") or gpu["float16_tc_flops"]
+    rates = bf16, gpu.get("fp8_tc_flops") or bf16, gpu["mem_bw"]
+    bf16, fp8, memory = (number(float(rate), "each rate under gpu", 1) for rate in rates)
+    return Limits(bf16, fp8, memory, number(float(gpu.get("l2_capacity", 0)), "l2_capacity"))
+
+
+def _age(path: Path) -> tuple[Version, bool]:
+    try:
+        return Version(path.parent.name), path.suffix == ".parquet"
+    except InvalidVersion:
+        return Version("0"), False
+
+
+def _checked(row: Row, table: Table) -> Row:
+    row.setdefault("window_size", 0)
+    for column in table.columns:
+        if column not in WORDS:
+            number(row[column], column, column == table.axes[-1])
+        elif column not in ("architecture", "model"):
+            word = row[column].strip().lower()
+            row[column] = "bfloat16" if word == "float16" else word
+    if not number(row["latency"], "latency"):
+        raise ThresherError("latency must be above 0")
+    if "thresher_format" in row:
+        if row["thresher_format"] != COLUMNS_VERSION:
+            raise ThresherError(f"this Thresher reads thresher_format {COLUMNS_VERSION} only")
+        for column in WORK + SPREAD:
+            number(row[column], column, column == "bytes")
+    return row
+
+
+def _rows(path: Path, table: Table) -> list[Row]:
+    read = pyarrow.parquet.read_table if path.suffix == ".parquet" else pyarrow.csv.read_csv
+    try:
+        data = read(path)
+        rows = data.rename_columns([name.strip().lower() for name in data.column_names]).to_pylist()
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise ThresherError(f"cannot read {path}: {first_line(error)}") from None
+    with reading(path):
+        return [_checked(row, table) for row in rows]
+
+
+def read_collection(path: Path) -> Collection:
+    """`path` is a system file, or a folder with one. Each table is that of the newest vLLM."""
+    system = _system_file(path)
+    document = _document(system)
+    with reading(system):
+        data, limits = system.parent / document["data_dir"], _limits(document["gpu"])
+    tables, files = {}, [system]
+    for table in TABLES.values():
+        stem = f"vllm/*/{table.name}_perf"
+        patterns = f"*/{stem}.parquet", f"{stem}.parquet", f"{stem}.txt"
+        if found := [file for pattern in patterns for file in data.glob(pattern)]:
+            files.append(max(found, key=_age))
+            if rows := _rows(files[-1], table):
+                tables[table.name] = rows
+    if not tables:
+        raise ThresherError(f"{data} holds no table of vLLM's operators")
+    return Collection(system, limits, tables, files)

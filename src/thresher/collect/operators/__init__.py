@@ -1,0 +1,1 @@
+"""A module per operator and range of vLLM versions. Only the worker process imports these."""
