@@ -33,8 +33,9 @@ def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_dsa_cuda_kernels_fit(capability):
-    check_build(dsa_launch.topk_build(), capability)
+    check_build(dsa_launch.topk_build(False), capability)
     if capability == 90:
+        check_build(dsa_launch.topk_build(True), 90)
         for heads in dsa_launch.INDEXER_HEADS:
             check_build(dsa_launch.indexer_build(heads), 90)
         for heads, fp8 in (8, True), (16, False), (32, True), (64, False), (64, True):

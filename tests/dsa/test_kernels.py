@@ -220,15 +220,20 @@ def hard_rows(n):
 @pytest.mark.parametrize("n", [5, 2047, 8192, 8193, 16385, 131072, 400_001])
 @pytest.mark.parametrize("k", [1, 512, 2048, 4096, 5000])
 def test_topk_is_exact_on_hard_rows(n, k):
-    scores = hard_rows(n).repeat(2, 1).to(DEVICE)
+    scores = hard_rows(n).repeat(6, 1).to(DEVICE)
     lengths = torch.full((len(scores),), n + 1, dtype=torch.int32)
     lengths[len(scores) // 2 :] = torch.randint(-n // 8, n, (len(scores) // 2,))
     labels = torch.stack([torch.randperm(n, device=DEVICE).int() - n // 4 for _ in scores])
-    for candidates in {"lengths": lengths.to(DEVICE)}, {"labels": labels}:
-        results = []
-        for fill in device.topk, selection.fill_best:
-            results.append(
-                (labels.new_full((len(scores), k), -7), scores.new_zeros(len(scores), k))
-            )
-            fill(scores, results[-1][0], best_scores=results[-1][1], **candidates)
-        torch.testing.assert_close(*results, rtol=0, atol=0)
+    for name, values in {"lengths": lengths.to(DEVICE), "labels": labels}.items():
+
+        def result(fill, rows, name=name, values=values):
+            indices, best = labels.new_full((len(scores), k), -7), scores.new_zeros(len(scores), k)
+            for parts in zip(
+                *(t.split(rows) for t in (scores, indices, best, values)), strict=True
+            ):
+                fill(*parts[:2], best_scores=parts[2], **{name: parts[3]})
+            return indices, best
+
+        expected = result(selection.fill_best, len(scores))
+        for rows in (7, 23, 46, 92, 138):  # each runs on clusters of another size, or on none
+            torch.testing.assert_close(result(device.topk, rows), expected, rtol=0, atol=0)

@@ -75,19 +75,35 @@ class Kernel:
         _checked(driver.cuFuncSetAttribute(self._function, limit, build.shared_bytes))
         self._block = build.threads, 1, 1, build.shared_bytes
 
-    def launch(self, blocks: int, params: bytes) -> Launch:
+    def launch(self, blocks: int, params: bytes, cluster: int = 1) -> Launch:
+        """`cluster` is the number of neighbouring blocks that see each other's shared memory."""
         # The device's structure is padded to the alignment of its tensor maps.
         pointer = ctypes.c_char_p(params + bytes(-len(params) % 64))
 
         def run(stream: int) -> None:
-            _checked(
-                driver.cuLaunchKernel(
-                    self._function, blocks, 1, 1, *self._block, stream, ctypes.addressof(pointer), 0
+            arguments = ctypes.addressof(pointer), 0
+            if cluster == 1:
+                _checked(
+                    driver.cuLaunchKernel(
+                        self._function, blocks, 1, 1, *self._block, stream, *arguments
+                    )
                 )
-            )
+            else:
+                config = self._clustered(blocks, cluster, stream)
+                _checked(driver.cuLaunchKernelEx(config, self._function, *arguments))
 
         run(torch.cuda.current_stream(self._device).cuda_stream)
         return run
+
+    def _clustered(self, blocks: int, cluster: int, stream: int) -> Any:
+        attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._block
+        config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [attribute], 1
+        return config
 
 
 def addresses(*tensors: Tensor | None) -> list[int]:

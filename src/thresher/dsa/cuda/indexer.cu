@@ -9,6 +9,8 @@ constexpr int PAGE = 64, COLUMNS = 128, WARPGROUPS = 3;
 constexpr int TOKENS = COLUMNS / HEADS;  // of a warpgroup
 constexpr int OWN_Q_BYTES = COLUMNS * ROW_BYTES, Q_BYTES = WARPGROUPS * OWN_Q_BYTES;
 constexpr int PAGE_BYTES = PAGE * ROW_BYTES;
+// A dealt page's stage always falls to one warpgroup, which so sees every phase of its barrier.
+static_assert(K_STAGES % WARPGROUPS == 0);
 static_assert(TOKENS % 2 == 0 && GROUP_TOKENS == WARPGROUPS * TOKENS);
 
 struct Params {
@@ -30,8 +32,8 @@ struct Item {
 
 struct Control {
   float scales[K_STAGES][PAGE];
-  Item items[Q_STAGES];
-  Ring<Q_STAGES> q;
+  Item item;
+  Ring<1> q;  // so no warpgroup starts an item before all have finished the last
   Ring<K_STAGES> k;
 };
 
@@ -64,11 +66,11 @@ DEVICE void load(const Params& p, Control& control, u32 q_buffers, u32 k_buffers
     control.q.wait_empty(q_turn);
     if (lane == 0) {
       const int parts = (item.size + TOKENS - 1) / TOKENS;
-      u64& full = control.q.full[q_turn % Q_STAGES];
-      control.items[q_turn % Q_STAGES] = item;
+      u64& full = control.q.full[0];
+      control.item = item;
       barrier_expect(full, parts * OWN_Q_BYTES);
       for (int part = 0; part < parts; ++part)
-        copy_box(q_buffers + q_turn % Q_STAGES * Q_BYTES + part * OWN_Q_BYTES, p.q, full, 0, item.token * HEADS + part * COLUMNS, 0, 0);
+        copy_box(q_buffers + part * OWN_Q_BYTES, p.q, full, 0, item.token * HEADS + part * COLUMNS, 0, 0);
     }
     if (!item.size) return;
     for (int index = item.first_page; index < item.end_page; index += 32) {
@@ -109,36 +111,33 @@ DEVICE float exchange(float first, float second, int lane_bit) {
 // i / 4 * 8 + lane % 4 * 2 + i % 2. A lane ends with one key's logit for every other token.
 DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buffers, int warpgroup) {
   const int lane = threadIdx.x % 32, key = threadIdx.x % 128 / 32 * 16 + lane / 4 + lane % 2 * 8;
-  for (u32 q_turn = 0, turn = 0;; ++q_turn) {
+  for (u32 q_turn = 0, end_turn = 0;; ++q_turn) {
     control.q.wait_full(q_turn);
-    const Item& item = control.items[q_turn % Q_STAGES];
+    const Item& item = control.item;
     const int size = __shfl_sync(ALL_LANES, item.size, 0);
     if (!size) return;
     const int pages = __shfl_sync(ALL_LANES, item.end_page - item.first_page, 0);
     const bool dealt = size <= TOKENS;
     const int part = dealt ? 0 : warpgroup, token = item.token + part * TOKENS, tokens = size - part * TOKENS;
-    const u64 q = operand(q_buffers + q_turn % Q_STAGES * Q_BYTES + part * OWN_Q_BYTES);
+    const u64 q = operand(q_buffers + part * OWN_Q_BYTES);
     float2 weights[COLUMNS / 8];
     UNROLL for (int i = 0; i < COLUMNS / 8; ++i)
       weights[i] = i * 8 / HEADS < tokens ? __ldg((const float2*)(p.weights + (i64)token * HEADS) + 4 * i + lane % 4) : float2{};
     const int own_token = lane / 2 % 2;
     float* logits = p.logits + (token + own_token - p.first_token) * p.logits_stride + item.first_page * PAGE + key;
 
-    int next = tokens <= 0 ? pages : dealt ? warpgroup : 0;
-    _Pragma("unroll 1") for (int page = 0; page < pages; ++page, ++turn) {
+    const u32 first_turn = end_turn, step = dealt ? WARPGROUPS : 1;
+    u32 turn = first_turn + (dealt ? (warpgroup + WARPGROUPS - first_turn % WARPGROUPS) % WARPGROUPS : 0);
+    logits += (turn - first_turn) * PAGE, end_turn += pages;
+    for (; tokens <= 0 && turn < end_turn; ++turn) control.k.wait_full(turn), __syncwarp(), control.k.release(turn);
+    _Pragma("unroll 1") for (; turn < end_turn; turn += step, logits += step * PAGE) {
       control.k.wait_full(turn);
-      if (page != next) {
-        __syncwarp();
-        control.k.release(turn);
-        continue;
-      }
-      next += dealt ? WARPGROUPS : 1;
       float scores[COLUMNS / 2];
       multiply(scores, operand(k_buffers + turn % K_STAGES * PAGE_BYTES), q);
       const float scale = control.scales[turn % K_STAGES][key];
       mma_wait<0>();
+      if (lane == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&control.k.empty[turn % K_STAGES])), "r"(step) : "memory");
       pin(scores);
-      control.k.release(turn);
       float sums[TOKENS][2] = {};
       UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
         float& sum = sums[i / 4 * 8 / HEADS][i / 2 % 2];
@@ -146,7 +145,7 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
       }
       UNROLL for (int t = 0; t < TOKENS; t += 2) {
         const float logit = exchange(exchange(sums[t][0], sums[t][1], 1), exchange(sums[t + 1][0], sums[t + 1][1], 1), 2);
-        if (t + own_token < tokens) logits[t * p.logits_stride + page * PAGE] = logit * scale;
+        if (t + own_token < tokens) logits[t * p.logits_stride] = logit * scale;
       }
     }
     __syncwarp();
@@ -156,15 +155,16 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
 
 extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1) indexer(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
-  constexpr int K_OFFSET = Q_STAGES * Q_BYTES, CONTROL_OFFSET = K_OFFSET + K_STAGES * PAGE_BYTES;
+  constexpr int K_OFFSET = Q_BYTES, CONTROL_OFFSET = K_OFFSET + K_STAGES * PAGE_BYTES;
   static_assert(CONTROL_OFFSET + sizeof(Control) <= SHARED_BYTES);
   Control& control = *(Control*)(buffers + CONTROL_OFFSET);
   const u32 base = shared_address(buffers);
   if (threadIdx.x == 0) control.q.init(4 * WARPGROUPS), control.k.init(4 * WARPGROUPS), fence_async();
   __syncthreads();
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
-  if (warpgroup == WARPGROUPS)
+  if (warpgroup == WARPGROUPS) {
     load(p, control, base, base + K_OFFSET);
-  else
+  } else {
     compute(p, control, base, base + K_OFFSET, warpgroup);
+  }
 }

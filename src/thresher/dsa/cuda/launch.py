@@ -7,15 +7,19 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from thresher.dsa.caches import GROUP
+from thresher.dsa.caches import GROUP, INDEX_BYTES
 from thresher.dsa.kernels.plan import TILE_KEYS, Plan, group_tokens
 from thresher.gpu.devices import is_hopper, multiprocessors
 from thresher.gpu.runtime import Build, Kernel, addresses, tensor_map
 from thresher.integers import cdiv, next_power_of_2
 from thresher.skip.options import LOG2_E
 
-TOPK_THREADS, TOPK_CAPACITY = 1024, 8192
+TOPK_CAPACITY = 8192
 MAX_K = TOPK_CAPACITY // 2
+CLUSTERS = {8: 8, 4: 24, 2: 64}
+"""Blocks per row of top-k, and the most rows for which a Hopper runs all those clusters at once."""
+
+INDEXER_STAGES = 18
 INDEXER_HEADS = (32, 64)
 SLAB_ROW_BYTES = 128
 
@@ -25,15 +29,17 @@ def _build(name: str, threads: int, shared_bytes: int, **defines: int) -> Build:
     return Build(__package__, name, defines, threads, shared_bytes)
 
 
-def topk_build() -> Build:
-    shared_bytes = 8 * TOPK_CAPACITY + 8 * TOPK_THREADS + 256
-    return _build("topk", TOPK_THREADS, shared_bytes, THREADS=TOPK_THREADS, CAPACITY=TOPK_CAPACITY)
+def topk_build(clustered: bool) -> Build:
+    """Without clusters two blocks share a multiprocessor, and one sorts while the other reads."""
+    threads = 1024 if clustered else 512
+    sizes = {"THREADS": threads, "CAPACITY": TOPK_CAPACITY, "CLUSTERED": clustered}
+    return _build("topk", threads, 8 * TOPK_CAPACITY + 8 * threads + 256, **sizes)
 
 
 def indexer_build(heads: int) -> Build:
-    tokens, q_stages, k_stages = group_tokens(heads), 2, 12
-    shared_bytes = q_stages * tokens * heads * GROUP + k_stages * TILE_KEYS * (GROUP + 4) + 1024
-    sizes = {"HEADS": heads, "GROUP_TOKENS": tokens, "Q_STAGES": q_stages, "K_STAGES": k_stages}
+    tokens = group_tokens(heads)
+    shared_bytes = tokens * heads * GROUP + INDEXER_STAGES * TILE_KEYS * INDEX_BYTES + 1024
+    sizes = {"HEADS": heads, "GROUP_TOKENS": tokens, "K_STAGES": INDEXER_STAGES}
     return _build("indexer", 3 * 128 + 32, shared_bytes, **sizes)
 
 
@@ -70,7 +76,12 @@ def topk(
         scores.shape[1],
         indices.shape[1],
     )
-    _kernel(scores.device, topk_build).launch(len(indices), params)
+    rows, device = len(indices), scores.device
+    if is_hopper(device) and rows <= multiprocessors(device):
+        cluster = next((size for size, most in CLUSTERS.items() if rows <= most), 1)
+        _kernel(device, topk_build, True).launch(rows * cluster, params, cluster)
+    else:
+        _kernel(device, topk_build, False).launch(rows, params)
 
 
 def takes_indexer(q: Tensor, weights: Tensor, cache: Tensor) -> bool:

@@ -62,16 +62,18 @@ DEVICE const unsigned char* cache_row(const Params& p, int slot) {
   return p.cache + place / PAGE_SIZE * p.page_stride + place % PAGE_SIZE * CACHE_ROW_BYTES;
 }
 
-// An e4m3 number's bits, moved to bfloat16's places, are that number times 2^-120.
-DEVICE u32 widen(u32 bytes, u32 selector, u32 scale) {
+// An e4m3 number's bits, moved to bfloat16's places, are that number times 2^-120. The scale comes
+// as a bfloat16 and its remainder: rounded once, it would bend all 128 values the same way.
+DEVICE u32 widen(u32 bytes, u32 selector, uint2 scale) {
   u32 pair;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(bytes), "r"(selector));
   pair = pair << 4 & 0x87f087f0;
-  asm("mul.rn.bf16x2 %0, %0, %1;\nmul.rn.bf16x2 %0, %0, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(scale));
+  asm("{\n.reg .b32 rest;\nmul.rn.bf16x2 %0, %0, %1;\nmul.rn.bf16x2 rest, %0, %3;\nfma.rn.bf16x2 %0, %0, %2, rest;\n}"
+      : "+r"(pair) : "r"(0x7b807b80), "r"(scale.x), "r"(scale.y));
   return pair;
 }
 
-DEVICE uint4 widen_eight(u32 low, u32 high, u32 scale) {
+DEVICE uint4 widen_eight(u32 low, u32 high, uint2 scale) {
   return {widen(low, 0x9180, scale), widen(low, 0xb3a2, scale), widen(high, 0x9180, scale), widen(high, 0xb3a2, scale)};
 }
 
@@ -90,9 +92,11 @@ struct Packed {
   // The row's upper four threads swap their two stores, which keeps them off the others' banks.
   DEVICE void store(u32 tile, int row, int part) const {
     const bool upper = part / 4;
-    const u32 first = tile + upper * KEY_SLAB + swizzled(row, part % 4 * 2 + upper), own = pack(scale, scale);
+    const u32 first = tile + upper * KEY_SLAB + swizzled(row, part % 4 * 2 + upper);
+    const u32 own = pack(scale - __uint_as_float(pack(0.f, scale)), scale);
     UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 factor = __shfl_sync(ALL_LANES, own, i, 8);
+      const u32 both = __shfl_sync(ALL_LANES, own, i, 8);
+      const uint2 factor = {__byte_perm(both, 0, 0x3232), __byte_perm(both, 0, 0x1010)};
       const uint4 v = values[i];
       store_chunk(first + 2 * i * KEY_SLAB, widen_eight(upper ? v.z : v.x, upper ? v.w : v.y, factor));
       store_chunk((first ^ 16) + 2 * i * KEY_SLAB, widen_eight(upper ? v.x : v.z, upper ? v.y : v.w, factor));

@@ -3,6 +3,7 @@
 // A sample suggests a floor that a few more than k scores reach. Those are gathered in shared
 // memory and sorted. If the floor lets too few or too many through, the row is read again with one
 // that is known to hold, so the sample decides the time taken and never the result.
+// Where rows are few, a cluster of blocks shares that pass, and its first block goes on alone.
 #include "common.cuh"
 
 constexpr int BINS = 2 * THREADS, ITEMS = CAPACITY / THREADS, WARPS = THREADS / 32;
@@ -22,14 +23,12 @@ struct Params {
   int width, k;
 };
 
-struct alignas(8) Candidate {
-  float score;
-  int label;
-};
-
 struct Shared {
   union {
-    Candidate candidates[CAPACITY];
+    struct {
+      int columns[CAPACITY];
+      float scores[CAPACITY];
+    };
     u64 ranks[CAPACITY];
   };
   int bins[BINS + 1], totals[WARPS], count, kept;
@@ -46,7 +45,7 @@ DEVICE u32 key_of(float score) {
 DEVICE float score_of(u32 key) { return __uint_as_float(key ^ ((int)~key >> 31 | 0x80000000)); }
 
 // The total order: a higher score, then a lower label. 0 is no candidate.
-DEVICE u64 rank_of(Candidate c) { return c.score != c.score || c.label < 0 ? 0 : (u64)key_of(c.score) << 32 | ~(u32)c.label; }
+DEVICE u64 rank_of(float score, int label) { return score != score || label < 0 ? 0 : (u64)key_of(score) << 32 | ~(u32)label; }
 
 DEVICE int inclusive_sum(int value) {
   UNROLL for (int step = 1; step < 32; step *= 2) {
@@ -71,7 +70,22 @@ struct Row {
   int length, head, quads;
 
   DEVICE float4 quad(int index) const { return __ldg((const float4*)(scores + head) + index); }
+  DEVICE int label(int column) const { return labels ? __ldg(labels + column) : column; }
+  DEVICE u64 rank(int column) const { return rank_of(__ldg(scores + column), label(column)); }
 };
+
+// Many rows push each other out of L2, so a score is fetched at once. Few rows are read again later.
+DEVICE void keep(Shared& s, const Row& row, int place, int column) {
+  s.columns[place] = column;
+  if (!CLUSTERED)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((u32)__cvta_generic_to_shared(s.scores + place)), "l"(row.scores + column) : "memory");
+}
+
+DEVICE void await_kept() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE u64 rank_kept(const Shared& s, const Row& row, int place) {
+  return CLUSTERED ? row.rank(s.columns[place]) : rank_of(s.scores[place], row.label(s.columns[place]));
+}
 
 // Each thread takes the best of a few scores. The floor is what as many threads reach as would
 // reach the k-th best, plus four standard deviations.
@@ -95,48 +109,43 @@ DEVICE float guess_floor(const Row& row, int k) {
   return score_of(max(floor, key_of(-INF)));
 }
 
-// Both scans return how many candidates there are, of which CAPACITY are stored.
-DEVICE int scan_quickly(Shared& s, const Row& row, float floor) {
-  for (int first = 0; first < row.quads; first += QUADS * THREADS) {
-    float values[4 * QUADS];
-    UNROLL for (int i = 0; i < QUADS; ++i) {
-      const int index = first + i * THREADS + threadIdx.x;
-      const float4 v = index < row.quads ? row.quad(index) : float4{NAN, NAN, NAN, NAN};
-      values[4 * i] = v.x, values[4 * i + 1] = v.y, values[4 * i + 2] = v.z, values[4 * i + 3] = v.w;
-    }
-    int count = 0;
-    UNROLL for (int i = 0; i < 4 * QUADS; ++i) count += values[i] >= floor;
-    int place = claim(s, count);
-    const int column = row.head + 4 * (first + threadIdx.x);
+// Adds the columns of this block's quads that reach the floor to `s`, which stores CAPACITY at most.
+DEVICE void scan_quickly(Shared& s, const Row& row, int first_quad, int end_quad, float floor) {
+  for (int first = first_quad + threadIdx.x; first - (int)threadIdx.x < end_quad; first += QUADS * THREADS) {
+    float4 v[QUADS];
+    UNROLL for (int i = 0; i < QUADS; ++i) v[i] = first + i * THREADS < end_quad ? row.quad(first + i * THREADS) : float4{NAN, NAN, NAN, NAN};
+    u32 found = 0;
     UNROLL for (int i = 0; i < 4 * QUADS; ++i)
-      if (values[i] >= floor && place < CAPACITY) s.candidates[place++] = {values[i], column + i / 4 * 4 * THREADS + i % 4};
+      asm("{\n.reg .pred p;\nsetp.ge.f32 p, %1, %2;\n@p or.b32 %0, %0, %3;\n}" : "+r"(found) : "f"((&v[i / 4].x)[i % 4]), "f"(floor), "r"(1u << i));
+    for (int place = claim(s, __popc(found)); found && place < CAPACITY; ++place) {
+      const int bit = 31 - __clz(found);
+      found ^= 1u << bit;
+      keep(s, row, place, row.head + 4 * first + (bit & ~3) * THREADS + (bit & 3));
+    }
   }
+}
+
+// The same for the few scores outside all quads.
+DEVICE void scan_edges(Shared& s, const Row& row, float floor) {
   const int column = threadIdx.x + ((int)threadIdx.x < row.head ? 0 : 4 * row.quads);
   if (column < row.length && row.scores[column] >= floor) {
     const int place = atomicAdd(&s.count, 1);
-    if (place < CAPACITY) s.candidates[place] = {row.scores[column], column};
+    if (place < CAPACITY) keep(s, row, place, column);
   }
-  __syncthreads();
-  return s.count;
 }
 
+// Starts afresh, with a floor that also cuts ties. Returns how many reach it.
 DEVICE int scan_exactly(Shared& s, const Row& row, u64 floor) {
   __syncthreads();
   if (threadIdx.x == 0) s.count = 0;
   __syncthreads();
-  for (int first = 0; first < row.length; first += 4 * THREADS) {
-    Candidate own[4];
-    int count = 0;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int column = first + i * THREADS + threadIdx.x;
-      own[i] = {NAN, -1};
-      if (column < row.length) own[i] = {row.scores[column], row.labels ? row.labels[column] : column};
-      count += rank_of(own[i]) >= floor;
-    }
-    int place = claim(s, count);
-    UNROLL for (int i = 0; i < 4; ++i)
-      if (rank_of(own[i]) >= floor && place < CAPACITY) s.candidates[place++] = own[i];
+  for (int first = threadIdx.x; first - (int)threadIdx.x < row.length; first += 4 * THREADS) {
+    u32 found = 0;
+    UNROLL for (int i = 0; i < 4; ++i) found |= (first + i * THREADS < row.length && row.rank(first + i * THREADS) >= floor) << i;
+    for (int place = claim(s, __popc(found)); found && place < CAPACITY; found &= found - 1)
+      keep(s, row, place++, first + (__ffs(found) - 1) * THREADS);
   }
+  await_kept();
   __syncthreads();
   return s.count;
 }
@@ -156,15 +165,14 @@ DEVICE void sort_bitonic(u64* ranks, int size) {
 // Calls emit(place, rank) for the best k of `count` candidates, from whichever thread holds each.
 // They are binned by score, and then compared within their bin.
 template <class Emit>
-DEVICE void sort(Shared& s, int count, int k, Emit emit) {
+DEVICE void sort(Shared& s, const Row& row, int count, int k, Emit emit) {
   const int thread = threadIdx.x;
   u64 own[ITEMS];
   u32 lowest = ~0u, highest = 0;
-  UNROLL for (int i = 0; i < ITEMS; ++i) {
-    own[i] = 0;
-    if (i * THREADS + thread >= count) continue;
-    own[i] = rank_of(s.candidates[i * THREADS + thread]);
-    lowest = min(lowest, (u32)(own[i] >> 32)), highest = max(highest, (u32)(own[i] >> 32));
+  // Places past the end repeat the first, so that no branch keeps the loads from flying together.
+  UNROLL for (int batch = 0; batch < ITEMS; batch += ITEMS / 2) if (batch * THREADS < count) {
+    UNROLL for (int i = batch; i < batch + ITEMS / 2; ++i) own[i] = rank_kept(s, row, i * THREADS + thread < count ? i * THREADS + thread : 0);
+    UNROLL for (int i = batch; i < batch + ITEMS / 2; ++i) lowest = min(lowest, (u32)(own[i] >> 32)), highest = max(highest, (u32)(own[i] >> 32));
   }
   s.bins[2 * thread] = s.bins[2 * thread + 1] = 0;
   if (thread == 0) s.lowest = ~0u, s.highest = 0, s.bins[BINS] = s.kept = count;
@@ -173,14 +181,16 @@ DEVICE void sort(Shared& s, int count, int k, Emit emit) {
   if (thread % 32 == 0) atomicMin(&s.lowest, lowest), atomicMax(&s.highest, highest);
   __syncthreads();
 
-  // The root spreads a long tail more evenly. Every step keeps the order, and where the range is
-  // not finite all fall in one bin.
+  // The range is laid over four binades, whose bits spread a long tail more evenly. Every step keeps
+  // the order, and where the range is not finite all fall in one bin.
   const float base = score_of(s.lowest), scale = 1.f / (score_of(s.highest) - base);
   auto bin_of = [&](u64 rank) {
-    return BINS - 1 - min(BINS - 1, __float2int_rz(__fsqrt_rn((score_of(rank >> 32) - base) * scale) * BINS));
+    const float stretched = fmaf(__saturatef((score_of(rank >> 32) - base) * scale), 14.99f, 1.f);
+    return (__float_as_uint(16.f) - 1 - __float_as_uint(stretched)) / ((4u << 23) / BINS);
   };
   int places[ITEMS];  // the bin, and in the upper half the place within it
-  UNROLL for (int i = 0; i < ITEMS; ++i) if (own[i]) {
+  UNROLL for (int i = 0; i < ITEMS; ++i) {
+    if (i * THREADS + thread >= count) break;
     const int bin = bin_of(own[i]);
     places[i] = atomicAdd(&s.bins[bin], 1) << 16 | bin;
   }
@@ -196,8 +206,11 @@ DEVICE void sort(Shared& s, int count, int k, Emit emit) {
   const bool crowded = __syncthreads_or((start < k && left > CROWDED) || (middle < k && right > CROWDED));
 
   const int kept = s.kept;  // the candidates of the bins that reach into the best k
-  UNROLL for (int i = 0; i < ITEMS; ++i)
-    if (own[i] && s.bins[places[i] & 0xffff] < k) s.ranks[s.bins[places[i] & 0xffff] + (places[i] >> 16)] = own[i];
+  UNROLL for (int i = 0; i < ITEMS; ++i) {
+    if (i * THREADS + thread >= count) break;
+    const int first = s.bins[places[i] & 0xffff];
+    if (first < k) s.ranks[first + (places[i] >> 16)] = own[i];
+  }
   const int size = crowded ? 1 << (32 - __clz(kept - 1)) : 0;
   for (int i = kept + thread; i < size; i += THREADS) s.ranks[i] = 0;
   __syncthreads();
@@ -207,34 +220,66 @@ DEVICE void sort(Shared& s, int count, int k, Emit emit) {
     int place = i;
     if (!crowded) {
       const int bin = bin_of(rank), last = s.bins[bin + 1];
-      for (int other = place = s.bins[bin]; other < last; ++other) place += s.ranks[other] > rank;
+      _Pragma("unroll 2") for (int other = place = s.bins[bin]; other < last; ++other) place += s.ranks[other] > rank;
     }
     if (place < k) emit(place, rank);
   }
+}
+
+// This block's place in its cluster, and the cluster's size.
+DEVICE int2 part_of_cluster() {
+  int2 part = {0, 1};
+  if (CLUSTERED) asm("mov.u32 %0, %%cluster_ctarank;\nmov.u32 %1, %%cluster_nctarank;" : "=r"(part.x), "=r"(part.y));
+  return part;
+}
+
+DEVICE Shared& of_first_block(Shared& own) {
+  Shared* first = &own;
+  if (CLUSTERED) asm("mapa.u64 %0, %0, 0;" : "+l"(first));
+  return *first;
+}
+
+DEVICE void cluster_sync() {
+  if (CLUSTERED)
+    asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+  else
+    __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) topk(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) unsigned char memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& s = *(Shared*)memory;
-  Row row = {p.scores + blockIdx.x * p.stride, p.labels ? p.labels + blockIdx.x * p.stride : nullptr};
-  row.length = p.lengths ? max(0, min(p.lengths[blockIdx.x], p.width)) : p.width;
+  const auto [part, parts] = part_of_cluster();
+  const i64 number = blockIdx.x / parts;
+  Row row = {p.scores + number * p.stride, p.labels ? p.labels + number * p.stride : nullptr};
+  row.length = p.lengths ? max(0, min(p.lengths[number], p.width)) : p.width;
   row.head = min(row.length, (int)(-(u64)row.scores % 16 / 4));
   row.quads = (row.length - row.head) / 4;
   if (threadIdx.x == 0) {
     s.count = 0;
-    if (p.counter && row.length) atomicAdd(p.counter, 1ull);
+    if (p.counter && row.length && !part) atomicAdd(p.counter, 1ull);
   }
-  __syncthreads();
+  cluster_sync();
 
+  const int share = (row.quads + parts - 1) / parts, first_quad = part * share, end_quad = min(row.quads, first_quad + share);
+  if (first_quad + 8 * (int)threadIdx.x < end_quad)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(row.scores + row.head + 4 * (first_quad + 8 * threadIdx.x)));
   const float guess = row.length > CAPACITY ? guess_floor(row, p.k) : -INF;
-  int* indices = p.indices + blockIdx.x * p.indices_stride;
-  float* best = p.best ? p.best + (i64)blockIdx.x * p.k : nullptr;
-  u64 floor = rank_of({guess, 0x7fffffff});
-  int count = row.labels ? scan_exactly(s, row, floor) : scan_quickly(s, row, guess);
+  if (!row.labels) {
+    scan_quickly(of_first_block(s), row, first_quad, end_quad, guess);
+    if (!part) scan_edges(s, row, guess);
+  }
+  await_kept();
+  cluster_sync();
+  if (part) return;
+
+  int* indices = p.indices + number * p.indices_stride;
+  float* best = p.best ? p.best + number * p.k : nullptr;
+  int count = row.labels ? scan_exactly(s, row, rank_of(guess, 0x7fffffff)) : s.count;
   for (bool too_high = count < p.k && guess != -INF;; too_high = false) {
     if (!too_high) {
-      sort(s, min(count, CAPACITY), p.k, [&](int place, u64 rank) {
+      sort(s, row, min(count, CAPACITY), p.k, [&](int place, u64 rank) {
         if (count > CAPACITY) {  // the k-th best of any k or more is a floor that holds
           if (place == p.k - 1) s.floor = rank;
           return;
