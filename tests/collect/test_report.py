@@ -76,7 +76,9 @@ def test_compare_pairs_the_same_cases_across_layouts(thresher, tables):
 def test_a_table_as_a_spreadsheet_saves_it_reads_the_same(tables):
     clean = read_collection(tables).tables
     header, rest = (tables / GEMM).read_text().split("\n", 1)
-    text = f"{header.upper()}\n\n{rest.replace('float16', 'BFloat16')}\n".replace("\n", "\r\n")
+    text = f"{header.upper()}\n\n \n{rest.replace('float16', ' BFloat16')}{',' * 16}\n".replace(
+        "\n", "\r\n"
+    )
     (tables / GEMM).write_bytes(text.encode("utf-8-sig"))
     assert read_collection(tables).tables == clean
 

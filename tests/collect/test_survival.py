@@ -130,7 +130,7 @@ def test_a_journal_cut_at_any_byte_resumes(thresher):
     assert_whole()
 
 
-@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
 def test_a_hanging_worker_ends_with_the_command(thresher, sent):
     with start(COLLECT, faults={"m=16 ": "hang"}, calls="calls") as process:
         wait_for(lambda: lines("calls") and "m=16 " in begun()[-1][2])
@@ -139,7 +139,7 @@ def test_a_hanging_worker_ends_with_the_command(thresher, sent):
         worker = psutil.Process(begun()[-1][0])
         process.send_signal(sent)
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-    if sent == signal.SIGINT:
+    if sent == signal.SIGTERM:
         assert process.returncode == 130 and len(rows()) == len(begun()) - 1
     assert thresher("collect --resume")[0] == 0
     assert_whole()

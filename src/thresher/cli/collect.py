@@ -65,7 +65,7 @@ def _select(
     else:
         config = load_config(model)
         found = [shape for tp in ranks or [1] for shape in shapes.of_model(config, tp)]
-        longest = min(longest, config.max_len)
+        longest = min(longest, max(config.max_len, grids.MIN_LEN))
     if missing := tables - {shape.table for shape in found}:
         raise ThresherError(f"{model} has nothing for {', '.join(sorted(missing))}")
     found = [shape for shape in found if not tables or shape.table in tables]

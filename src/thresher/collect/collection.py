@@ -1,5 +1,6 @@
 """Reads tables in either of aiconfigurator's layouts: ours, or its own."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,13 +83,14 @@ def _age(path: Path) -> tuple[Version, bool]:
         return Version("0"), False
 
 
-def _checked(row: Row, table: Table) -> Row:
-    row.setdefault("window_size", 0)
+def _checked(cells: Row, table: Table) -> Row:
+    row = {name: cell.strip() if isinstance(cell, str) else cell for name, cell in cells.items()}
+    row.setdefault("window_size", 0)  # older tables have none
     for column in table.columns:
         if column not in WORDS:
             number(row[column], column, column == table.axes[-1])
         elif column not in ("architecture", "model"):
-            word = row[column].strip().lower()
+            word = row[column].lower()
             row[column] = "bfloat16" if word == "float16" else word
     if not number(row["latency"], "latency"):
         raise ThresherError("latency must be above 0")
@@ -100,15 +102,29 @@ def _checked(row: Row, table: Table) -> Row:
     return row
 
 
-def _rows(path: Path, table: Table) -> list[Row]:
-    read = pyarrow.parquet.read_table if path.suffix == ".parquet" else pyarrow.csv.read_csv
+def _cells(path: Path) -> list[Row]:
+    blank_lines = pyarrow.csv.ParseOptions(
+        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip"
+    )
     try:
-        data = read(path)
-        rows = data.rename_columns([name.strip().lower() for name in data.column_names]).to_pylist()
+        if path.suffix == ".parquet":
+            data = pyarrow.parquet.read_table(path)
+        else:
+            data = pyarrow.csv.read_csv(
+                path, pyarrow.csv.ReadOptions(use_threads=False), blank_lines
+            )
+        return data.rename_columns([name.strip().lower() for name in data.column_names]).to_pylist()
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise ThresherError(f"cannot read {path}: {first_line(error)}") from None
-    with reading(path):
-        return [_checked(row, table) for row in rows]
+
+
+def _rows(path: Path, table: Table) -> Iterator[Row]:
+    for place, cells in enumerate(_cells(path), 1):
+        if len(cells) == 1:
+            raise ThresherError(f"{path} has one column; its cells must be separated by commas")
+        if any(cells.values()):
+            with reading(f"row {place} of {path}"):
+                yield _checked(cells, table)
 
 
 def read_collection(path: Path) -> Collection:
@@ -123,7 +139,7 @@ def read_collection(path: Path) -> Collection:
         patterns = f"*/{stem}.parquet", f"{stem}.parquet", f"{stem}.txt"
         if found := [file for pattern in patterns for file in data.glob(pattern)]:
             files.append(max(found, key=_age))
-            if rows := _rows(files[-1], table):
+            if rows := list(_rows(files[-1], table)):
                 tables[table.name] = rows
     if not tables:
         raise ThresherError(f"{data} holds no table of vLLM's operators")

@@ -12,7 +12,7 @@ from thresher.collect.tables import CONTEXT, TABLES, Case
 from thresher.models.config import ModelConfig
 
 MIN_LEN, MAX_LEN = 128, 1 << 20
-LATTICE = 512, 2048, 8192, 32768
+LATTICE = 128, 512, 2048, 8192, 32768
 MAX_CACHED_TOKENS = 1 << 22
 MAX_MODULE_ROWS = 1 << 22
 """New tokens times heads. An MLA module holds several kilobytes for each."""

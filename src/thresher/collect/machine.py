@@ -49,6 +49,7 @@ class Machine:
                 "mem_capacity": self.memory_bytes,
                 "l2_capacity": self.l2_bytes,
                 "bfloat16_tc_flops": flops,
+                "float16_tc_flops": flops,  # its name where tables are txt
                 "int8_tc_flops": 2 * flops,
                 **({"fp8_tc_flops": 2 * flops} if self.sm_version >= 89 else {}),
                 "sm_version": self.sm_version,
@@ -79,9 +80,14 @@ def detect() -> Machine:
     from cuda.bindings import driver
 
     gpu = torch.cuda.get_device_properties(0)
+    attributes = driver.CUdevice_attribute
     clock_khz, memory_khz, bus_bits = (
-        driver.cuDeviceGetAttribute(driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], 0)[1]
-        for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
+        driver.cuDeviceGetAttribute(attribute, driver.CUdevice(0))[1]
+        for attribute in (
+            attributes.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
+            attributes.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+            attributes.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+        )
     )
     return Machine(
         device=gpu.name,

@@ -1,16 +1,21 @@
 """Which experts the tokens of a MoE case choose. The rank that is measured is the busiest."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 from thresher.collect.tables import Row
+from thresher.integers import round_up
 
-POWER_LAW_DRAWS = 8
+DRAWS = 8
 
 
-def _balanced(tokens: int, topk: int, experts: int, ranks: int) -> NDArray[np.int64]:
-    turns = np.arange(tokens * topk).reshape(tokens, topk) % experts
-    return turns % ranks * (experts // ranks) + turns // ranks
+def _balanced(tokens: int, topk: int, experts: int, ranks: int) -> Iterator[NDArray[np.int64]]:
+    """If few experts are chosen, each draw has others, or their weights would stay in L2."""
+    for first in range(0, experts, round_up(tokens * topk, ranks))[:DRAWS]:
+        turns = (first + np.arange(tokens * topk).reshape(tokens, topk)) % experts
+        yield turns % ranks * (experts // ranks) + turns // ranks
 
 
 def _power_law(
@@ -33,6 +38,6 @@ def choices(key: Row) -> list[NDArray[np.int64]]:
     """Draws of `[num_tokens, topk]` expert numbers. A row's latency is their mean."""
     sizes = key["num_tokens"], key["topk"], key["num_experts"], key["moe_ep_size"]
     if key["distribution"] == "balanced":
-        return [_balanced(*sizes)]
+        return list(_balanced(*sizes))
     alpha = float(key["distribution"].removeprefix("power_law_"))
-    return [_power_law(*sizes, alpha, seed) for seed in range(POWER_LAW_DRAWS)]
+    return [_power_law(*sizes, alpha, seed) for seed in range(DRAWS)]

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -56,6 +57,16 @@ def _scratch(out: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """A job that its scheduler cuts short still writes its tables."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def collect(
     cases: Sequence[Case], settings: Settings, track: Callable[[list[Case]], Iterable[Case]]
 ) -> tuple[journals.Journal, dict[str, str]]:
@@ -64,7 +75,7 @@ def collect(
     out.mkdir(parents=True, exist_ok=True)
     if any(out.iterdir()) and not (out / journals.NAME).exists():
         raise ThresherError(f"{out} holds files that are not a collection's; pass another --out")
-    with journals.locked(out) as journal:
+    with _termination_as_interrupt(), journals.locked(out) as journal:
         if journal.machine and not settings.resume:
             raise ThresherError(f"{out} holds a collection; pass --resume, or another --out")
         with _scratch(out) as scratch, closing(Supervisor(out / LOG, scratch)) as worker:

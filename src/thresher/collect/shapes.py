@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from pathlib import Path
 
 from thresher.collect.tables import Case, Row
 from thresher.errors import ThresherError
@@ -110,9 +111,10 @@ def modules(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Cas
     kind = "dsa" if "index_topk" in config.text else "mla"
     needed = ["hidden_size", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
     needed += ["q_lora_rank", "index_topk", "index_n_heads", "index_head_dim"] * (kind == "dsa")
-    document = {"q_lora_rank": None} | config.text | {name: config.size(name) for name in needed}
+    document = {"q_lora_rank": None} | config.text | {size: config.size(size) for size in needed}
     architecture, *_ = (config.document | config.text).get("architectures") or [config.name]
-    shape = {"model": config.name, "architecture": str(architecture), "mla_dtype": BF16}
+    name = Path(config.name).resolve().name if Path(config.name).is_dir() else config.name
+    shape = {"model": name, "architecture": str(architecture), "mla_dtype": BF16}
     heads = _split(config.size("num_attention_heads"), tp, "heads")
     for phase, kv_dtype in product(PHASES, KV_DTYPES):
         key: Row = {"num_heads": heads, "kv_cache_dtype": kv_dtype}
@@ -120,7 +122,7 @@ def modules(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Cas
             columns = shape | key | {"gemm_type": dtype, "tp_size": 1}
             yield Case(f"{kind}_{phase}_module", columns, document)
         if kind == "dsa":
-            indexer = {name: document[name] for name in ("index_n_heads", "index_topk")}
+            indexer = {size: document[size] for size in ("index_n_heads", "index_topk")}
             yield Case(f"thresher_{phase}_dsa", key | indexer)
 
 

@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -28,7 +29,10 @@ class Supervisor:
         self._machine: Machine | None = None
 
     def start(self) -> Machine:
-        quiet = {"VLLM_LOGGING_LEVEL": "WARNING", "GLOO_SOCKET_IFNAME": "lo"}
+        # Inductor's cache, and Triton's after it, would follow TMPDIR and be lost with `scratch`.
+        kernels = Path(tempfile.gettempdir(), f"torchinductor_uid_{os.getuid()}")
+        defaults = {"TORCHINDUCTOR_CACHE_DIR": str(kernels), "GLOO_SOCKET_IFNAME": "lo"}
+        defaults |= {"VLLM_LOGGING_LEVEL": "WARNING"}
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 COMMAND,
@@ -36,7 +40,7 @@ class Supervisor:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=quiet | os.environ | {"TMPDIR": str(self._scratch.absolute())},
+                env=defaults | os.environ | {"TMPDIR": str(self._scratch.absolute())},
                 start_new_session=True,
             )
         greeting = self._exchange(b"", START_SECONDS)

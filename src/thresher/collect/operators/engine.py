@@ -78,8 +78,8 @@ def engine(
     document: dict[str, Any],
     *,
     tokens: int,
+    length: int,
     requests: int = 1,
-    length: int = 1,
     quantization: dict[str, Any] | None = None,
     kv_cache_dtype: str = "bfloat16",
 ) -> Iterator[VllmConfig]:

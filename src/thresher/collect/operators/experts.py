@@ -23,7 +23,7 @@ def prepare(factory: Callable[..., Any], case: Case) -> Iterator[Workload]:
     quantization = QUANTIZATIONS.get(dtype)
     if dtype == FP8:  # as aiconfigurator's rows are
         quantization = QUANTIZATIONS[FP8] | {"activation_scheme": "static"}
-    with engine(LLAMA, tokens=tokens, quantization=quantization) as config:
+    with engine(LLAMA, tokens=tokens, length=tokens, quantization=quantization) as config:
         config.parallel_config.enable_expert_parallel = key["moe_ep_size"] > 1
         build = partial(
             factory,

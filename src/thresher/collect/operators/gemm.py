@@ -16,7 +16,7 @@ from thresher.collect.work import BYTES
 @contextmanager
 def prepare(case: Case) -> Iterator[Workload]:
     dtype, m, n, k = (case.key[name] for name in ("gemm_dtype", *"mnk"))
-    with engine(LLAMA, tokens=m, quantization=QUANTIZATIONS.get(dtype)) as config:
+    with engine(LLAMA, tokens=m, length=m, quantization=QUANTIZATIONS.get(dtype)) as config:
         build = partial(
             ReplicatedLinear, k, n, bias=False, quant_config=config.quant_config, return_bias=False
         )
