@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 from thresher.dsa.cuda import launch as dsa_launch
 from thresher.gpu import runtime
 from thresher.skip.hopper import launch
+from thresher.skip.sketch import launch as sketch_launch
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}
 
@@ -29,6 +30,12 @@ def check_build(build, capability):
 def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype, softcap):
     for build in launch.builds(head_dim, dtype, softcap).values():
         check_build(build, 90)
+
+
+@pytest.mark.parametrize(("capability", "head_dim"), [(80, 64), (90, 128), (120, 256)])
+def test_sketch_kernels_compile(capability, head_dim):
+    check_build(sketch_launch.store_build(head_dim, capability == 90), capability)
+    check_build(sketch_launch.vote_build(head_dim, capability == 90, True, 2), capability)
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)

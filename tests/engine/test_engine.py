@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -123,3 +124,39 @@ def test_two_ranks_that_share_a_kv_head_serve_a_one_rank_calibration(vllm, tmp_p
         server.wait()
         assert served_tokens(server, prompt, 1) == expected
         assert server.tiles(Phase.PREFILL) == pytest.approx(stats.tiles("prefill"), abs=2)
+
+
+def test_the_keys_copy_follows_shared_and_reused_pages(
+    vllm, model_folder, calibration_file, tmp_path
+):
+    """The cache holds two prompts, so pages are reused. A stale copy would skip other tiles."""
+    document = json.loads(calibration_file.read_text())
+    for band in document["bands"]:  # a cached prefix would cut prefill's blocks elsewhere
+        band["prefill"]["sparsity"] = 0
+    exact, sketched = tmp_path / "exact.json", tmp_path / "int4.json"
+    exact.write_text(json.dumps(document))
+    document["rule"]["decode_screen"] = "int4"
+    sketched.write_text(json.dumps(document))
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    stats, page_bytes = thresher.use_calibration(model, sketched), 2 * 32 * 2 * (2 * 64 * 4 + 36)
+    flags = "--max_num_batched_tokens", 2048, "--max_model_len", 2048, "--enable-prefix-caching"
+    flags = *vllm.server_flags(), *flags, "--kv_cache_memory_bytes", 128 * page_bytes
+    command = vllm.command(
+        "serve", model_folder, "--calibration", exact, "--decode-screen", "int4", *flags
+    )
+    with Server(command, vllm.environment) as server:
+        server.wait()
+        assert "KV cache size: 4,096 tokens" in server.log
+        for seed in (0, 0, 1, 2, 0):
+            prompt, before = tiny.tokens(1792, seed), server.tiles(Phase.DECODE)
+            stats.reset()
+            expected = model.generate(torch.tensor([prompt]), max_new_tokens=6, min_new_tokens=6)
+            reply = server.complete(
+                prompt=prompt, max_tokens=6, return_token_ids=True, cache_salt="a"
+            )
+            assert reply["choices"][0]["token_ids"] == expected[0, -6:].tolist()
+            tiles = np.subtract(server.tiles(Phase.DECODE), before)
+            assert tiles == pytest.approx(stats.tiles("decode"), abs=8)
+            assert tiles[1] > 200
+        hits = re.findall(r"^vllm:prefix_cache_hits_total{.*} (\d+)", server.get("/metrics"), re.M)
+        assert 1760 <= int(hits[0]) < 2 * 1760  # the last prompt's pages had partly been reused

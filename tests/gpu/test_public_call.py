@@ -1,9 +1,6 @@
 """What only a GPU can show about `paged_attention`."""
 
-import sys
 from importlib.util import find_spec
-from pathlib import Path
-from types import ModuleType
 
 import oracles
 import pytest
@@ -11,7 +8,7 @@ import torch
 
 import thresher
 from thresher.perf.cases import planted
-from thresher.perf.peers import dense_peer
+from thresher.perf.peers import dense_peer, modelopt_peer
 
 pytestmark = pytest.mark.gpu
 MIXED = [(1, 5000), (700, 3000), (1, 300), (129, 129)]
@@ -85,28 +82,13 @@ def test_the_gpu_makes_the_cpus_decisions():
     assert counts[0][1] > 0
 
 
-@pytest.fixture(scope="module")
-def modelopt_attention():
-    """Its Triton kernel alone; the packages above it would import much more."""
-    spec = find_spec("modelopt") or pytest.skip("needs nvidia-modelopt 0.49")
-    root = Path(spec.submodule_search_locations[0])
-    with pytest.MonkeyPatch.context() as patch:
-        kernels = root / "torch/kernels"
-        for folder in (root, root / "torch", *(p.parent for p in kernels.rglob("__init__.py"))):
-            package = ModuleType(".".join(folder.relative_to(root.parent).parts))
-            package.__path__ = [str(folder)]
-            patch.setitem(sys.modules, package.__name__, package)
-        from modelopt.torch.kernels.common.attention.triton_fa import attention
-
-        yield attention
-
-
+@pytest.mark.skipif(not find_spec("modelopt"), reason="needs nvidia-modelopt 0.49")
 @pytest.mark.parametrize("threshold", [1e-3, 0.5])
 @pytest.mark.parametrize(
     ("q_len", "kv_len"),
     [(129, 129), (255, 255), (300, 300), (4097, 4097), (256, 512), (300, 4097), (1, 4097)],
 )
-def test_blasst_counts_equal_modelopts(modelopt_attention, q_len, kv_len, threshold):
+def test_blasst_counts_equal_modelopts(q_len, kv_len, threshold):
     problem = planted([(q_len, kv_len)], sparsity=0.7, num_q_heads=16, device="cuda")
     q, k, v, page_table, starts, kv_lens = problem.tensors
     # Each tile of keys gets a size of its own, so that decisions fall on both sides of 0.5.
@@ -114,21 +96,11 @@ def test_blasst_counts_equal_modelopts(modelopt_attention, q_len, kv_len, thresh
     k[page_table[0].long()] *= sizes.repeat_interleave(8)[
         : page_table.shape[1], None, None, None
     ].to(k)
-    k, v, stats = k.nan_to_num(), v.nan_to_num(), thresher.TileStats()
+    stats = thresher.TileStats()
     out = thresher.paged_attention(
         q, k, v, page_table, starts, kv_lens, None, threshold, "blasst", stats
     )
-    expected = modelopt_attention(
-        *(q, k[0, :0], v[0, :0], starts[:1], starts[1:], q_len),
-        b_start_loc_k=starts[:1],
-        b_seq_len_k=kv_lens,
-        max_input_len_k=kv_len,
-        skip_softmax_threshold=threshold,
-        measure_sparsity=True,
-        k_cache=k,
-        v_cache=v,
-        block_table=page_table,
-    )
+    expected = modelopt_peer(problem, threshold, measure_sparsity=True).run()
     assert stats.tiles() == (expected._sparsity_total, expected._sparsity_skipped)
     assert stats.tiles()[1] > 0
     assert oracles.row_error(out, expected) < 0.012

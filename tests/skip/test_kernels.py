@@ -6,16 +6,18 @@ import oracles
 import pytest
 import torch
 
+from thresher.paging import sketch
+from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.perf.cases import planted
 from thresher.policy.rule import Phase, Rule
-from thresher.skip import reference
+from thresher.skip import attention, reference
 from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
 from thresher.skip.stats import TileStats
 
 pytest.importorskip("triton")
 from thresher.skip import device
-from thresher.skip.kernels import listing, plan
+from thresher.skip.kernels import listing, padding, plan
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -189,3 +191,52 @@ def test_a_plan_is_emptied_when_only_short_requests_follow():
         plan.fill(problem.batch, longest)
         assert (plan.num_splits[0] > 0) == (longest == 900)
         assert plan.dense_kv_lens[:2].tolist() == [longest % 900, 100]
+
+
+def test_only_rows_of_no_request_are_cleared():
+    out = torch.ones(12, 3, 1500, device=DEVICE)
+    starts, kv_lens = (out.new_tensor(x).int() for x in ([1, 3, 3, 6, 9], [50, 0, 0, 3]))
+    padding.clear_padding(out, RaggedBatch(starts[:4, None], starts, kv_lens))
+    assert out.flatten(1).mean(1).tolist() == [0, 1, 1, 0, 0, 0, 1, 1, 1, 0, 0, 0]
+
+
+def sketched_call(options, rows, scoring=None, **more):
+    lengths = [(rows, 9000), (1, 130), (0, 0), (1, 1), (300, 811), (1, 4097), (rows, 577)]
+    problem = planted(**options | {"lengths": lengths}, device=DEVICE, **more)
+    problem = replace(problem, kv=attention.sketched(problem.kv))
+    return problem, make_call(problem, scoring, Routing(max_decode_rows=rows))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", SHAPES)
+def test_the_sketch_has_the_reference_s_bytes(options):
+    kv = planted(**options, device=DEVICE).kv
+    keys = kv.k.flatten(0, 1)[:700].nan_to_num()
+    slots = torch.randperm(len(kv.k) * kv.page_size, device=DEVICE)[:699]
+    slots[::7] = -1
+    own, expected = (sketch.empty(kv.k).fill_(9) for _ in range(2))
+    attention.write_sketch(own, kv.page_size, slots, keys)
+    sketch.write(expected, kv.page_size, slots, keys)
+    assert torch.equal(own, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("options", SHAPES)
+def test_decode_screened_from_the_sketch(options, rows, kernels):
+    problem, call = sketched_call(options, rows, sparsity=0.7)
+    out, stats = assert_matches_reference(call, skipping_at(Rule.SCREENED, call.num_q_heads))
+    assert stats.sparsity_of("decode") > 0.55
+    assert oracles.row_error(out, oracles.dense(problem)) < 1.5 * torch.finfo(out.dtype).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("softcap", [0.0, 20.0])
+@pytest.mark.parametrize("options", SHAPES)
+def test_weights_from_the_sketch_are_the_reference_s(options, softcap):
+    problem, call = sketched_call(options, 2, Scoring(0.3, softcap), seed=1)
+    settings = {"scoring": call.scoring, "routing": call.plan.routing, "rule": Rule.SCREENED}
+    width = call.plan.capacity.max_tiles
+    expected = reference.screen(problem.q, problem.kv, problem.batch, **settings, max_tiles=width)
+    weights = device.screen(call, Rule.SCREENED)
+    torch.testing.assert_close(weights[Phase.DECODE], expected[Phase.DECODE], rtol=0.03, atol=1e-30)

@@ -76,7 +76,7 @@ def calibrate(
         engine.run(sample, collect=rule)
     tables = allocate.gather(engine.collected(), record.shape)
     search = (
-        ScreenedSearch(record, tables)
+        ScreenedSearch(record, tables, engine.decode_screen)
         if rule is Rule.SCREENED
         else BlasstSearch(record, tables, fit_logspace)
     )

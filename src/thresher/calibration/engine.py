@@ -5,13 +5,15 @@ from typing import Any, Protocol, TypeVar
 
 from thresher.calibration.samples import Sample
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import Rule
+from thresher.policy.rule import DecodeScreen, Rule
 
 Item = TypeVar("Item")
 
 
 class Engine(Protocol):
     """A loaded model. Its results are plain data, one entry per rank; see `Recorder`."""
+
+    decode_screen: DecodeScreen  # that `run` weighs by
 
     def run(
         self, sample: Sample, policy: Policy | None = None, collect: Rule | None = None

@@ -13,7 +13,7 @@ from thresher.errors import ThresherError
 from thresher.policy.calibration import Band, Calibration
 from thresher.policy.modelopt import Fit, ScaleFactors
 from thresher.policy.record import Quality, Record
-from thresher.policy.rule import Phase
+from thresher.policy.rule import DecodeScreen, Phase
 
 Tables = dict[tuple[int, Phase], Table]
 
@@ -31,7 +31,7 @@ def _sparsities(row: Quality) -> dict[Phase, float]:
 class ScreenedSearch:
     """Each length has a level of its own: the error that its heads share."""
 
-    def __init__(self, record: Record, tables: Tables) -> None:
+    def __init__(self, record: Record, tables: Tables, screen: DecodeScreen) -> None:
         bands = []
         for length in sorted({length for length, _ in tables}):
             phases = [phase for phase in Phase if (length, phase) in tables]
@@ -39,7 +39,7 @@ class ScreenedSearch:
             first = curves[Phase.PREFILL]
             error = first.error_at(min(FIRST_SPARSITY, 0.8 * first.reach))
             bands.append(Band(length, curves, {}).at_error(error))
-        self.policy = Calibration(record, tuple(bands))
+        self.policy = Calibration(record, tuple(bands), screen)
 
     def note(self, quality: Sequence[Quality]) -> None:
         """Keeps what the present policy measured, for other budgets to be read off later."""

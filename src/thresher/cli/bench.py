@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import asdict
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,23 +11,27 @@ import typer
 from thresher.calibration.texts import Split, builtin_texts
 from thresher.cli import engines, options, output
 from thresher.errors import ThresherError
+from thresher.files import check_writable, write_text
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import Options
 from thresher.integrations.vllm.serve import stock_server, thresher_server
 from thresher.models.config import ModelConfig, load_config
+from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
 
 SERVER_MEMORY_SHARE = 0.4
 """Two servers share the GPU."""
 
 
-def _planted(**shape: int) -> list[Any]:
+def _planted(modelopt: bool, **shape: int) -> list[Any]:
     import torch
 
     from thresher.perf.kernels import bench_planted
 
     device = torch.device("cuda" if engines.on_gpu() else "cpu")
-    return list(bench_planted(device, output.track, **shape))
+    if modelopt and device.type != "cuda":
+        raise ThresherError("--modelopt needs a GPU")
+    return list(bench_planted(device, output.track, modelopt, **shape))
 
 
 def _real(
@@ -38,6 +43,34 @@ def _real(
     return bench_real(TransformersEngine(config, trust_remote_code=trust), policy, text, page_size)
 
 
+def _frontier(
+    config: ModelConfig,
+    policy: Any,
+    tokenizer: Any,
+    texts: list[list[int]],
+    page_size: int,
+    trust: bool,
+    chart: Path,
+    as_json: bool,
+) -> None:
+    from thresher.integrations.transformers_engine import TransformersEngine
+    from thresher.perf.frontier import bench_frontier
+    from thresher.report.frontier import speed_against_kl
+
+    engine = TransformersEngine(config, trust_remote_code=trust)
+    points = bench_frontier(engine, policy, tokenizer, texts, page_size, output.track)
+    machine = _machine(as_json)
+    title = f"{Path(config.name).name}, {len(texts[0])} tokens, {machine['device']}"
+    write_text(chart, speed_against_kl(points, title))
+    if as_json:
+        output.print_json(
+            machine | {"results": [asdict(p) | {"speedup": p.speedup} for p in points]}
+        )
+        return
+    rows = ([p.rule, f"{p.sparsity:.1%}", f"{p.kl:.4f}", f"{p.speedup:.2f}x"] for p in points)
+    output.print_table(["rule", "skipped", "KL", f"speed-up over {points[0].peer}"], rows)
+
+
 def _served(
     config: ModelConfig, settings: Options, texts: list[list[int]], requests: int, flags: list[str]
 ) -> list[Any]:
@@ -46,8 +79,9 @@ def _served(
 
     shape, max_len = config.attention, len(texts[0]) + DECODE_TOKENS
     token_bytes = 4 * shape.num_layers * shape.num_kv_heads * shape.head_dim
-    # A fixed cache, since each server would count the other's memory as its own.
-    cache_bytes = int(1.1 * requests * max_len * token_bytes)
+    # A fixed cache, since each server would count the other's memory as its own. It has room
+    # for the keys' 4-bit copy.
+    cache_bytes = int(1.25 * requests * max_len * token_bytes)
     flags = [
         *("--max-model-len", str(max_len), "--kv-cache-memory-bytes", str(cache_bytes)),
         *("--gpu-memory-utilization", str(SERVER_MEMORY_SHARE), *flags),
@@ -131,6 +165,10 @@ def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | Non
     if not served:
         headers += ["data", "error"]
         rows = [[*row, r.data, f"{r.error:.4f}"] for row, r in zip(rows, results, strict=True)]
+        if any(r.modelopt_ms for r in results):
+            headers.append("ModelOpt")
+            for cells, r in zip(rows, results, strict=True):
+                cells.append(f"{r.peer_ms / r.modelopt_ms:.2f}x" if r.modelopt_ms else "")
     output.print_table(headers, rows)
     for row in quality:
         print(f"This calibration's KL on held-out text of {row.length} tokens is {row.kl:.4f}.")
@@ -144,6 +182,7 @@ def command(
     calibration: options.CalibrationFile = None,
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
+    decode_screen: options.DecodeScreenFlag = None,
     length: Annotated[
         int | None,
         typer.Option(
@@ -156,6 +195,12 @@ def command(
     requests: Annotated[
         int, typer.Option(min=1, max=256, help="Decoding at once, in --serve.")
     ] = 32,
+    chart: Annotated[
+        Path | None, typer.Option(help="Draw a model's speed-up against KL, by rule, in this SVG.")
+    ] = None,
+    modelopt: Annotated[
+        bool, typer.Option("--modelopt", help="On planted data, also time ModelOpt's kernel.")
+    ] = False,
     vllm_flags: Annotated[str, typer.Option(help="More flags for both servers.")] = "",
     num_q_heads: Annotated[int, typer.Option(min=1, max=256, help="Of planted data.")] = 32,
     num_kv_heads: Annotated[int, typer.Option(min=1, max=256, help="Of planted data.")] = 8,
@@ -166,26 +211,41 @@ def command(
 ) -> None:
     """Time our attention beside FlashAttention 3, or without vLLM, beside PyTorch's SDPA."""
     if model is None or model.lower() == "dsa":
-        if serve or (calibration, max_kl, target_sparse_ratio, length) != (None,) * 4:
-            raise ThresherError("--serve, --length and a calibration's flags need a MODEL")
+        if (
+            serve
+            or (calibration, max_kl, target_sparse_ratio, decode_screen, length, chart)
+            != (None,) * 6
+        ):
+            raise ThresherError("--serve, --length, --chart and a calibration's flags need a MODEL")
         if model:
             return _dsa(as_json)
         shape = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
-        _print(_planted(**shape, page_size=block_size), False, as_json, None)
+        _print(_planted(modelopt, **shape, page_size=block_size), False, as_json, None)
         return
     from thresher.perf.serving import DECODE_TOKENS
 
     config = load_config(model)
     settings = Options(
-        str(calibration.absolute()) if calibration else None, max_kl, target_sparse_ratio
+        str(calibration.absolute()) if calibration else None,
+        max_kl,
+        target_sparse_ratio,
+        decode_screen=decode_screen,
     )
     policy, room = settings.policy(config), DECODE_TOKENS * serve
     length = engines.check_length(length or engines.default_length(config, policy) - room, config)
     engines.check_length(length + room, config)
     if serve:
         compat.require()
+    if chart:
+        if serve or not isinstance(policy, Calibration):
+            raise ThresherError("--chart needs a calibration of the screened rule, and no --serve")
+        check_writable(chart)
     tokenizer = engines.load_tokenizer(model, trust_remote_code)
-    texts = builtin_texts(tokenizer, Split.EVALUATION, length, 6 if serve else 1)
+    texts = builtin_texts(tokenizer, Split.EVALUATION, length, 6 if serve else 3 if chart else 1)
+    if chart:
+        return _frontier(
+            config, policy, tokenizer, texts, block_size, trust_remote_code, chart, as_json
+        )
     if serve:
         flags = shlex.split(vllm_flags) + ["--trust-remote-code"] * trust_remote_code
         results = _served(config, settings, texts, requests, flags)

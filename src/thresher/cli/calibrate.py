@@ -14,8 +14,9 @@ from thresher.errors import ThresherError
 from thresher.files import check_writable, write_json, write_text
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
+from thresher.policy.modelopt import ScaleFactors
 from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
-from thresher.policy.rule import Rule
+from thresher.policy.rule import DecodeScreen, Rule
 
 
 def command(
@@ -38,6 +39,7 @@ def command(
     fit_logspace: Annotated[
         bool, typer.Option("--fit-logspace", help="Fit blasst's a and b to logarithms.")
     ] = False,
+    decode_screen: options.DecodeScreenFlag = None,
     dtype: options.DtypeFlag = Dtype.AUTO,
     trust_remote_code: options.TrustRemoteCode = False,
     engine: engines.EngineFlag = engines.EngineName.AUTO,
@@ -54,6 +56,9 @@ def command(
     The default goal is --max-kl 0.01, up to 32768 tokens on a GPU and 4096 on a CPU.
     """
     goal = Goal.if_any(max_kl, target_sparse_ratio) or Goal(DEFAULT_MAX_KL)
+    screen = decode_screen or DecodeScreen.EXACT
+    if rule is Rule.BLASST:
+        ScaleFactors({}).with_screen(screen)
     prompts = read_prompts(prompts_file) if prompts_file else None
     check_writable(out)
     page = out.with_suffix(".html")
@@ -75,7 +80,7 @@ def command(
         kv_cache_dtype=kv_cache_dtype,
         attention_backend=attention_backend,
     )
-    choice = engines.EngineChoice(config, engine, dtype, trust_remote_code, arguments)
+    choice = engines.EngineChoice(config, engine, dtype, trust_remote_code, arguments, screen)
     engines.check_length(max_model_len or config.max_len, config)
 
     gpu, tokenizer = engines.on_gpu(), engines.load_tokenizer(model, trust_remote_code)

@@ -17,6 +17,7 @@ from thresher.integrations.vllm import compat
 from thresher.models.config import ModelConfig
 from thresher.policy.checkpoint import Policy
 from thresher.policy.record import Goal
+from thresher.policy.rule import DecodeScreen
 
 if TYPE_CHECKING:
     from thresher.integrations.tokenizer import HubTokenizer
@@ -121,6 +122,7 @@ class EngineChoice:
     dtype: Dtype
     trust_remote_code: bool
     arguments: dict[str, Any]  # from `vllm_arguments`
+    decode_screen: DecodeScreen
 
     def __post_init__(self) -> None:
         if self.name is EngineName.TRANSFORMERS and self.arguments:
@@ -138,7 +140,9 @@ class EngineChoice:
             from thresher.integrations.transformers_engine import TransformersEngine
 
             try:
-                yield TransformersEngine(self.config, self.dtype, self.trust_remote_code)
+                yield TransformersEngine(
+                    self.config, self.dtype, self.trust_remote_code, self.decode_screen
+                )
             except OutOfMemoryError:
                 raise ThresherError(
                     f"the GPU ran out of memory at {max_len} tokens; lower --max-model-len, or use "
@@ -155,5 +159,5 @@ class EngineChoice:
             "max_num_seqs": 16,
         } | self.arguments
         dense = str(arguments.pop("attention_backend", DenseBackend.FLASH_ATTN))
-        with closing(VllmEngine(self.config.name, dense, arguments)) as engine:
+        with closing(VllmEngine(self.config.name, dense, self.decode_screen, arguments)) as engine:
             yield engine

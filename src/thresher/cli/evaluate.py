@@ -21,6 +21,7 @@ def command(
     calibration: options.CalibrationFile = None,
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
+    decode_screen: options.DecodeScreenFlag = None,
     lengths: Annotated[
         str | None, typer.Option(help="Such as 8K,32K. Default: those calibrated.")
     ] = None,
@@ -47,7 +48,9 @@ def command(
     goal = Goal.if_any(max_kl, target_sparse_ratio)
     prompts = read_prompts(prompts_file) if prompts_file else None
     config = load_config(model)
-    policy = checkpoint.for_model(model, config.document, config.attention, calibration, goal)
+    policy = checkpoint.for_model(
+        model, config.document, config.attention, calibration, goal, decode_screen
+    )
     arguments = engines.vllm_arguments(
         engine_kwargs,
         tensor_parallel_size=tensor_parallel_size,
@@ -56,7 +59,9 @@ def command(
         kv_cache_dtype=kv_cache_dtype,
         attention_backend=attention_backend,
     )
-    choice = engines.EngineChoice(config, engine, dtype, trust_remote_code, arguments)
+    choice = engines.EngineChoice(
+        config, engine, dtype, trust_remote_code, arguments, policy.decode_screen
+    )
     if lengths:
         wanted = sorted({options.token_count(part) for part in lengths.split(",")})
     else:

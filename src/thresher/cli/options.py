@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from thresher.errors import ThresherError
+from thresher.policy.rule import DecodeScreen
 
 
 def token_count(text: str) -> int:
@@ -38,6 +39,14 @@ MaxKl = Annotated[
 TargetSparseRatio = Annotated[
     float | None,
     typer.Option("--target-sparse-ratio", help="Share of tiles to skip, in place of --max-kl."),
+]
+DecodeScreenFlag = Annotated[
+    DecodeScreen | None,
+    typer.Option(
+        "--decode-screen",
+        help="int4 screens decode from a 4-bit copy of the keys, for 14% more cache. "
+        "Default: the calibration's, or exact.",
+    ),
 ]
 PromptsFile = Annotated[
     Path | None,

@@ -19,6 +19,7 @@ def command(
     calibration: options.CalibrationFile = None,
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
+    decode_screen: options.DecodeScreenFlag = None,
 ) -> None:
     """Run `vllm serve` with skipping on, or with our DSA kernels.
 
@@ -38,7 +39,7 @@ def command(
         arguments, environment = stock_server(model, context.args)
     else:
         path = str(calibration.absolute()) if calibration else None
-        settings = Options(path, max_kl, target_sparse_ratio)
+        settings = Options(path, max_kl, target_sparse_ratio, decode_screen=decode_screen)
         settings.policy(config)  # bad input fails here, not minutes later in a worker
         arguments, environment = thresher_server(model, context.args, settings)
     os.execve(arguments[0], arguments, environment)

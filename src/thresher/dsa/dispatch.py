@@ -1,5 +1,6 @@
 """Decides by measurement which calls go to DeepGEMM or FlashMLA."""
 
+import logging
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -12,6 +13,8 @@ PREFILL_TOKENS = 256
 
 PEER_MARGIN = 0.97
 """A peer must take less than this share of our time, so that noise seldom decides."""
+
+logger = logging.getLogger("vllm.thresher")
 
 
 class Variant(NamedTuple):
@@ -47,11 +50,21 @@ def decide(
 ) -> bool:
     """Whether the peer gets the variant: it must agree with our result, and be faster."""
     to_peers.discard(variant)
-    own, own_ms, wins = run().clone(), _milliseconds(run, not variant.prefill), False
+    own, own_ms = run().clone(), _milliseconds(run, not variant.prefill)
     to_peers.add(variant)
     try:
-        wins = agree(run(), own) and _milliseconds(run, not variant.prefill) < PEER_MARGIN * own_ms
+        agrees, peer_ms = agree(run(), own), _milliseconds(run, not variant.prefill)
     finally:
-        if not wins:
-            to_peers.discard(variant)
-    return wins
+        to_peers.discard(variant)
+    logger.info(
+        "DSA %s with %d heads: %s takes %.3f ms%s, Thresher %.3f ms.",
+        "prefill" if variant.prefill else "decode",
+        variant.heads,
+        variant.peer,
+        peer_ms,
+        "" if agrees else " and gives another result",
+        own_ms,
+    )
+    if agrees and peer_ms < PEER_MARGIN * own_ms:
+        to_peers.add(variant)
+    return variant in to_peers

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from thresher.dsa.caches import LATENT_DIM
+from thresher.dsa.caches import LATENT_DIM, ROPE_DIM
 from thresher.dsa.dispatch import DEEP_GEMM
 from thresher.dsa.kernels.indexer import gather_keys
 from thresher.dsa.kernels.plan import TILE_KEYS, Plan
@@ -92,6 +92,16 @@ def takes_mla(q: tuple[Tensor, Tensor], cache: Tensor, slots: Tensor) -> bool:
     return fits and plain and q[0].dtype == torch.bfloat16
 
 
+def _joined(latent: Tensor, rope: Tensor) -> Tensor:
+    """Without a copy where they are the two parts of one tensor."""
+    count, heads, _ = latent.shape
+    strides = heads * (LATENT_DIM + ROPE_DIM), LATENT_DIM + ROPE_DIM, 1
+    adjacent = rope.data_ptr() == latent.data_ptr() + LATENT_DIM * latent.itemsize
+    if adjacent and latent.stride() == rope.stride() == strides:
+        return latent.as_strided((count, heads, strides[1]), strides)
+    return torch.cat([latent, rope], -1)
+
+
 def pad_heads(q: Tensor) -> Tensor:
     heads = min(count for count in FLASH_MLA_HEADS if count >= q.shape[1])
     if heads == q.shape[1]:
@@ -132,5 +142,5 @@ def sparse_mla(
 ) -> tuple[Tensor, Tensor]:
     """`flash_mla` with our conventions."""
     heads, empty = q[0].shape[1], (lengths == 0)[:, None]
-    out, lse = flash_mla(pad_heads(torch.cat(q, -1)), cache, slots, lengths, scale)
+    out, lse = flash_mla(pad_heads(_joined(*q)), cache, slots, lengths, scale)
     return out[:, :heads].contiguous(), lse[:, :heads].masked_fill(empty, -torch.inf)

@@ -1,4 +1,5 @@
 // Names that every CUDA source uses, on any NVIDIA GPU.
+// The compiler's command line defines BF16: 1 for bfloat16 operands, 0 for float16.
 #pragma once
 
 using u32 = unsigned int;
@@ -8,5 +9,44 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define INF __int_as_float(0x7f800000)
+#define ACC4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#if BF16
+#define DTYPE "bf16"
+#else
+#define DTYPE "f16"
+#endif
 
 constexpr u32 ALL_LANES = 0xffffffff;
+
+// d[16, 8] += a[16, 16] b[8, 16]^T, by one warp.
+DEVICE void warp_mma(float* d, const u32* a, const u32* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." DTYPE "." DTYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : ACC4(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." DTYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float tanh_fast(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The four lanes of a quad hold the same two rows of an accumulator.
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}

@@ -1,13 +1,6 @@
 // Hopper's barriers, bulk copies and warpgroup matrix products, as inline PTX.
-// The compiler's command line defines BF16: 1 for bfloat16 operands, 0 for float16.
 #pragma once
 #include "common.cuh"
-
-#if BF16
-#define DTYPE "bf16"
-#else
-#define DTYPE "f16"
-#endif
 
 constexpr float LOG2_E = 1.44269504f;
 // Shared-memory operands are stored as slabs of 64 columns: rows of 128 bytes, swizzled.
@@ -88,7 +81,6 @@ DEVICE void pin(float (&values)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-#define ACC4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define ACC16(d, i) ACC4(d, i), ACC4(d, i + 4), ACC4(d, i + 8), ACC4(d, i + 12)
 #define ACC32(d, i) ACC16(d, i), ACC16(d, i + 16)
 #define LOW32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
@@ -118,31 +110,4 @@ DEVICE void mma(float* d, const u32* a, u64 b, int add) {
     asm volatile(WGMMA(128, "%69") " {" LOW32 "," HIGH32 "}, {%64,%65,%66,%67}, %68, add, 1, 1, %70;\n}"
                  : ACC32(d, 0), ACC32(d, 32)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(TRANSPOSE));
-}
-
-DEVICE u32 pack(float low, float high) {
-  u32 pair;
-  asm("cvt.rn." DTYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-DEVICE float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-DEVICE float tanh_fast(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// The four lanes of a quad hold the same two rows of an accumulator.
-DEVICE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
-  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
-}
-
-DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(ALL_LANES, x, 1);
-  return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }

@@ -23,7 +23,10 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 class Build(NamedTuple):
-    """One variant of the kernel `name`, which is in `name`.cu of a package."""
+    """One variant of the kernel `name`, which is in `name`.cu of a package.
+
+    It may include the headers of that package, of its parent and of this one.
+    """
 
     package: str
     name: str
@@ -38,7 +41,7 @@ def compile_cubin(build: Build, capability: int) -> tuple[bytes, str]:
     source = files(build.package).joinpath(f"{name}.cu").read_bytes()
     headers = {
         file.name.encode(): file.read_bytes()
-        for package in (__package__, build.package)
+        for package in (__package__, build.package.rpartition(".")[0], build.package)
         for file in files(package).iterdir()
         if file.name.endswith(".cuh")
     }

@@ -20,7 +20,7 @@ from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import Phase
+from thresher.policy.rule import DecodeScreen, Phase
 from thresher.skip import attention
 from thresher.skip.options import NEVER, Routing, Scoring, Skipping
 from thresher.skip.stats import TileStats
@@ -206,6 +206,8 @@ def attention_forward(
         None if sinks is None else sinks.detach().float(),
     )
     q, kv, batch = _unpadded(query.detach(), key.detach(), value.detach(), real)
+    if q_len == 1 and policy and policy.decode_screen is DecodeScreen.INT4:
+        kv = attention.sketched(kv)
     out = q.new_zeros(q.shape)
     if state.tap is not None or policy is None:
         tapped = state.tap is not None and state.tap(layer, q, kv, scoring, out)

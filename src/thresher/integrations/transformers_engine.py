@@ -18,7 +18,8 @@ from thresher.integrations.transformers import NAME, Tap, attach, attention_modu
 from thresher.models.config import ModelConfig
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, Rule
+from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, DecodeScreen, Rule
+from thresher.skip.attention import sketched
 from thresher.skip.options import Scoring
 
 CPU_CACHE_BYTES = 1 << 29
@@ -49,8 +50,13 @@ class TransformersEngine:
     """See `calibration.engine.Engine`."""
 
     def __init__(
-        self, config: ModelConfig, dtype: str = "auto", trust_remote_code: bool = False
+        self,
+        config: ModelConfig,
+        dtype: str = "auto",
+        trust_remote_code: bool = False,
+        decode_screen: DecodeScreen = DecodeScreen.EXACT,
     ) -> None:
+        self.decode_screen = decode_screen
         self.model, self._shape = load_model(config, dtype, trust_remote_code), config.attention
         self._recorder = Recorder()
         self._page = torch.zeros(1, dtype=torch.int32, device=self.model.device)
@@ -77,6 +83,7 @@ class TransformersEngine:
         self, sample: Sample, policy: Policy | None = None, collect: Rule | None = None
     ) -> list[dict[str, Any]]:
         def replay(layer: Layer, q: Tensor, kv: PagedKV, scoring: Scoring, out: Tensor) -> bool:
+            kv = sketched(kv) if self.decode_screen is DecodeScreen.INT4 else kv
             return self._recorder.attend(layer, q, kv, self._page, 0, scoring, out)
 
         self._recorder.begin(sample, policy, collect)

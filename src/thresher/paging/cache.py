@@ -15,12 +15,14 @@ class PagedKV:
     """Keys and values as `[pages, page_size, num_kv_heads, head_dim]`, any strides but the last.
 
     An FP8 cache comes with float32 scales, `[num_kv_heads]`: real value = stored value * scale.
+    Given a `sketch` of the keys, decode is screened from it.
     """
 
     k: Tensor
     v: Tensor
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    sketch: Tensor | None = None
 
     @property
     def page_size(self) -> int:
@@ -30,10 +32,14 @@ class PagedKV:
     def num_kv_heads(self) -> int:
         return self.k.shape[2]
 
+    def places(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """The page and the row of each of a request's first `length` keys."""
+        positions = torch.arange(length, device=pages.device)
+        return pages[positions // self.page_size].long(), positions % self.page_size
+
     def gather(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """A request's first `length` keys and values: float32 `[kv_heads, length, head_dim]`."""
-        positions = torch.arange(length, device=pages.device)
-        page, row = pages[positions // self.page_size].long(), positions % self.page_size
+        page, row = self.places(pages, length)
 
         def read(cache: Tensor, scale: Tensor | None) -> Tensor:
             rows = cache[page, row].transpose(0, 1).float().contiguous()

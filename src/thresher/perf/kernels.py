@@ -11,12 +11,12 @@ from thresher.calibration.replay import Layer
 from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.paging.cache import PagedKV
 from thresher.perf.cases import Problem, paged, planted
-from thresher.perf.peers import dense_peer
+from thresher.perf.peers import dense_peer, modelopt_peer
 from thresher.perf.timing import graphed, median_ms
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import BLOCK_ROWS, Phase
+from thresher.policy.rule import BLOCK_ROWS, DecodeScreen, Phase
 from thresher.skip import attention, reference
-from thresher.skip.options import Routing, Scoring, Skipping
+from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
 from thresher.skip.stats import TileStats
 
 TOLERANCE = 0.02
@@ -33,6 +33,7 @@ class Timing:
     peer: str
     peer_ms: float
     workspace_bytes: int | None = None
+    modelopt_ms: float | None = None
 
     @property
     def speedup(self) -> float:
@@ -48,11 +49,16 @@ class Case:
     kv_len: int
     sparsities: tuple[float, ...]
     graph: bool = False
+    sketched: bool = False
 
     def __str__(self) -> str:
         if self.q_len > 1:
             return f"prefill {self.q_len} of {self.kv_len}"
-        return f"decode {self.requests} x {self.kv_len}" + ", graph" * self.graph
+        return (
+            f"decode {self.requests} x {self.kv_len}"
+            + ", graph" * self.graph
+            + ", int4" * self.sketched
+        )
 
 
 GPU_CASES = (
@@ -61,6 +67,9 @@ GPU_CASES = (
     Case(32, 1, 32768, (0, 0.75, 0.85)),
     Case(32, 1, 32768, (0, 0.75, 0.85), graph=True),
     Case(1, 1, 131072, (0, 0.85), graph=True),
+    Case(32, 1, 32768, (0.75, 0.85), sketched=True),
+    Case(32, 1, 32768, (0.85,), graph=True, sketched=True),
+    Case(1, 1, 131072, (0.85,), graph=True, sketched=True),
 )
 CPU_CASES = (Case(1, 512, 4096, (0, 0.75)), Case(2, 1, 4096, (0, 0.75)))
 
@@ -83,13 +92,31 @@ def _workspace(run: Callable[[], Tensor], device: torch.device) -> int | None:
     return -run().nbytes + torch.cuda.max_memory_allocated(device) - before
 
 
-def _planted(case: Case, sparsity: float, device: torch.device, **shape: int) -> Timing:
+def _planted(
+    case: Case, sparsity: float, device: torch.device, modelopt: bool, **shape: int
+) -> Timing:
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     lengths = [(case.q_len, case.kv_len)] * case.requests
     problem = planted(lengths, sparsity=sparsity, dtype=dtype, device=device, **shape)  # type: ignore[arg-type]
     peer, stats = dense_peer(problem, problem.q.shape[2] ** -0.5), TileStats()
 
+    kv = attention.sketched(problem.kv) if case.sketched else None
+    skipping = Skipping(decode=Thresholds(torch.full((1, problem.q.shape[1]), 1e-3, device=device)))
+
     def ours(stats: TileStats | None = None) -> Tensor:
+        if kv is not None:
+            out, scoring = torch.empty_like(problem.q), Scoring(problem.q.shape[2] ** -0.5)
+            attention.attend(
+                problem.q,
+                kv,
+                problem.batch,
+                out,
+                skipping=skipping,
+                scoring=scoring,
+                routing=Routing(),
+                stats=stats,
+            )
+            return out
         return attention.paged_attention(
             *problem.tensors, threshold=1e-3 if sparsity else None, stats=stats
         )
@@ -98,15 +125,23 @@ def _planted(case: Case, sparsity: float, device: torch.device, **shape: int) ->
     _require(error, case)
     workspace = _workspace(ours, device)
     runs: list[Callable[[], object]] = [ours, peer.run]
-    ms, peer_ms = median_ms([graphed(run) for run in runs] if case.graph else runs, device)
-    return Timing(str(case), "planted", stats.sparsity, error, ms, peer.name, peer_ms, workspace)
+    if modelopt and not case.graph and not case.sketched:
+        other = modelopt_peer(problem, 1e-3 if sparsity else None).run
+        _require(_error(other(), peer.run(), dim=-1), f"ModelOpt, {case}")
+        runs.append(other)
+    ms, peer_ms, *more = median_ms([graphed(run) for run in runs] if case.graph else runs, device)
+    return Timing(
+        str(case), "planted", stats.sparsity, error, ms, peer.name, peer_ms, workspace, *more
+    )
 
 
-def bench_planted(device: torch.device, track: Track, **shape: int) -> Iterator[Timing]:
+def bench_planted(
+    device: torch.device, track: Track, modelopt: bool, **shape: int
+) -> Iterator[Timing]:
     """`shape` is heads, head size and page size; see `cases.planted`."""
     cases = GPU_CASES if device.type == "cuda" else CPU_CASES
     for case, sparsity in track([(c, s) for c in cases for s in c.sparsities], "Planted data"):
-        yield _planted(case, sparsity, device, **shape)
+        yield _planted(case, sparsity, device, modelopt, **shape)
 
 
 def _real(name: str, problem: Problem, skipping: Skipping, scoring: Scoring) -> Timing:
@@ -145,7 +180,9 @@ def bench_real(
     length, requests = len(tokens), 32 if engine.model.device.type == "cuda" else 2
     cases = {
         Phase.PREFILL: Case(1, length, length, ()),
-        Phase.DECODE: Case(requests, 1, length, (), requests > 2),
+        Phase.DECODE: Case(
+            requests, 1, length, (), requests > 2, policy.decode_screen is DecodeScreen.INT4
+        ),
     }
     layers: dict[Phase, list[Timing]] = {phase: [] for phase in Phase}
 
@@ -163,6 +200,8 @@ def bench_real(
             ),
         }
         for phase, problem in problems.items():
+            if cases[phase].sketched:
+                problem = replace(problem, kv=attention.sketched(problem.kv))
             layers[phase].append(_real(str(cases[phase]), problem, skipping, scoring))
         return False
 

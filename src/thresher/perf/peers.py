@@ -1,14 +1,19 @@
-"""The dense attention that our kernels are measured against."""
+"""The attention that our kernels are measured against."""
 
+import sys
 from collections.abc import Callable
+from functools import cache, partial
 from importlib.util import find_spec
-from typing import NamedTuple
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from thresher.errors import ThresherError
 from thresher.perf.cases import Problem
 
 
@@ -22,6 +27,42 @@ def dense_peer(problem: Problem, scale: float) -> Peer:
     if problem.q.is_cuda and find_spec("vllm"):
         return _flash_attention(problem, scale)
     return _sdpa(problem, scale)
+
+
+@cache
+def _modelopt_kernel() -> Any:
+    """Its Triton kernel alone; the packages above it would import much more."""
+    spec = find_spec("modelopt")
+    if spec is None or not spec.submodule_search_locations:
+        raise ThresherError("--modelopt needs nvidia-modelopt 0.49")
+    root = Path(spec.submodule_search_locations[0])
+    inner = (file.parent for file in (root / "torch/kernels").rglob("__init__.py"))
+    for folder in (root, root / "torch", *inner):
+        package = ModuleType(".".join(folder.relative_to(root.parent).parts))
+        package.__path__ = [str(folder)]
+        sys.modules.setdefault(package.__name__, package)
+    from modelopt.torch.kernels.common.attention.triton_fa import attention
+
+    return attention
+
+
+def modelopt_peer(problem: Problem, threshold: float | None, **options: object) -> Peer:
+    """The skip-softmax kernel that ModelOpt serves with. It reads a page's unused slots."""
+    q, k, v, page_table, starts, kv_lens = problem.tensors
+    run = partial(
+        _modelopt_kernel(),
+        *(q, k[0, :0], v[0, :0], starts[:-1], starts.diff(), int(starts.diff().max())),
+        b_start_loc_k=torch.zeros_like(kv_lens),
+        b_seq_len_k=kv_lens,
+        max_input_len_k=int(kv_lens.max()),
+        skip_softmax_threshold=threshold,
+        k_cache=k.nan_to_num(),
+        v_cache=v.nan_to_num(),
+        block_table=page_table,
+        page_size=k.shape[1],
+        **options,
+    )
+    return Peer("ModelOpt", run)
 
 
 def _flash_attention(problem: Problem, scale: float) -> Peer:

@@ -13,7 +13,7 @@ from thresher.policy import rule as sizes
 from thresher.policy.curve import OFF, Curve, Floats
 from thresher.policy.fields import count, number
 from thresher.policy.record import Goal, Record
-from thresher.policy.rule import LENGTH_STEP, Phase, Rule
+from thresher.policy.rule import LENGTH_STEP, DecodeScreen, Phase, Rule
 
 SETTINGS = {
     "name": Rule.SCREENED.value,
@@ -32,6 +32,10 @@ KL_AIM = 0.75
 
 MIN_SPARSITY = 0.05
 """Under a KL budget, a phase that could skip less than this is left dense."""
+
+
+def _settings(screen: DecodeScreen) -> dict[str, object]:
+    return SETTINGS | ({} if screen is DecodeScreen.EXACT else {"decode_screen": screen.value})
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Band:
 class Calibration:
     record: Record
     bands: tuple[Band, ...]
+    decode_screen: DecodeScreen = DecodeScreen.EXACT
 
     rule: ClassVar[Rule] = Rule.SCREENED
     per_key: ClassVar[bool] = False
@@ -141,9 +146,17 @@ class Calibration:
         aim = KL_AIM * goal.max_kl
         return replace(moved, bands=tuple(b.at_error(b.error_for(aim)) for b in self.bands))
 
+    def with_screen(self, screen: DecodeScreen) -> Self:
+        """The same thresholds, with a quality that is no longer verified."""
+        if screen is self.decode_screen:
+            return self
+        return replace(self, decode_screen=screen, record=replace(self.record, quality=()))
+
     def __str__(self) -> str:
         state = "verified" if self.record.quality else "read off the stored curve"
-        return f"screened rule, {self.record.goal} ({state}), to {self.bands[-1].length} tokens"
+        screen = "" if self.decode_screen is DecodeScreen.EXACT else " with the int4 decode screen"
+        reach = self.bands[-1].length
+        return f"screened rule{screen}, {self.record.goal} ({state}), to {reach} tokens"
 
     def to_json(self) -> dict[str, Any]:
         bands = [
@@ -154,12 +167,13 @@ class Calibration:
             }
             for band in self.bands
         ]
-        return self.record.to_json() | {"rule": SETTINGS, "bands": bands}
+        return self.record.to_json() | {"rule": _settings(self.decode_screen), "bands": bands}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
         record = Record.from_json(document)
-        if document["rule"] != SETTINGS:
+        screen = next((s for s in DecodeScreen if document["rule"] == _settings(s)), None)
+        if screen is None:
             raise ThresherError(f"this Thresher has no kernels for the rule {document['rule']}")
         phases = list(Phase) if Phase.DECODE in document["bands"][0] else [Phase.PREFILL]
         bands = tuple(
@@ -173,4 +187,4 @@ class Calibration:
         )
         if any(short.length >= long.length for short, long in pairwise(bands)):
             raise ThresherError("its lengths must rise")
-        return cls(record, bands)
+        return cls(record, bands, screen)

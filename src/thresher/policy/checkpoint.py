@@ -10,7 +10,7 @@ from thresher.policy.calibration import Calibration
 from thresher.policy.fields import reading
 from thresher.policy.modelopt import ScaleFactors
 from thresher.policy.record import FORMAT, AttentionShape, Goal
-from thresher.policy.rule import Rule
+from thresher.policy.rule import DecodeScreen, Rule
 
 Policy = Calibration | ScaleFactors
 
@@ -44,8 +44,9 @@ def for_model(
     shape: AttentionShape,
     path: Path | None,
     goal: Goal | None = None,
+    screen: DecodeScreen | None = None,
 ) -> Policy:
-    """The calibration at `path` or else in the model's `config`, moved to `goal` if given."""
+    """The calibration at `path` or in the model's `config`, with `goal` and `screen` if given."""
     policy = load(path) if path else parse(config, f"the config.json of {model}")
     if policy is None:
         raise ThresherError(
@@ -54,6 +55,7 @@ def for_model(
         )
     if policy.record:
         policy.record.check(shape)
+    policy = policy.with_screen(screen) if screen else policy
     return policy.retarget(goal) if goal else policy
 
 

@@ -16,7 +16,7 @@ from thresher.errors import ThresherError
 from thresher.policy.curve import Floats
 from thresher.policy.fields import number
 from thresher.policy.record import Goal, Record
-from thresher.policy.rule import Phase, Rule
+from thresher.policy.rule import DecodeScreen, Phase, Rule
 
 KEY = "sparse_attention_config"
 FORMULA = "a * exp(b * target_sparsity)"
@@ -76,6 +76,12 @@ class ScaleFactors:
     record: Record | None = None  # in the files that Thresher writes
 
     rule: ClassVar[Rule] = Rule.BLASST
+    decode_screen: ClassVar[DecodeScreen] = DecodeScreen.EXACT
+
+    def with_screen(self, screen: DecodeScreen) -> Self:
+        if screen is not self.decode_screen:
+            raise ThresherError(f"--decode-screen {screen} needs the screened rule, not blasst")
+        return self
 
     def scale(self, phase: Phase) -> float:
         fit = self.fits.get(phase, Fit(0.0))

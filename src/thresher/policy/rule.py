@@ -41,6 +41,18 @@ class Rule(StrEnum):
         return 2 if self is Rule.BLASST else 1
 
 
+class DecodeScreen(StrEnum):
+    """Which keys the `screened` rule weighs decode's tiles by."""
+
+    EXACT = "exact"
+    INT4 = "int4"
+
+
+def sketch_bytes(head_dim: int) -> int:
+    """Of one key's 4-bit copy: its codes, and its range as two bfloat16."""
+    return head_dim // 2 + 4
+
+
 class Phase(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"

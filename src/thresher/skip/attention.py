@@ -1,11 +1,13 @@
 """Skip-softmax attention over a paged cache: the public call, and the choice of CPU or GPU."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from thresher.errors import ThresherError
+from thresher.paging import sketch
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase, Rule, max_tiles
@@ -68,6 +70,23 @@ def screen(
         return device.screen(device.planned(q, kv, batch, scoring, routing), rule)
 
 
+def write_sketch(target: Tensor, page_size: int, slots: Tensor, keys: Tensor) -> None:
+    """`paging.sketch.write` on any device."""
+    if not keys.is_cuda:
+        return sketch.write(target, page_size, slots, keys)
+    from thresher.skip.sketch import launch
+
+    launch.write(target, page_size, slots, keys)
+
+
+def sketched(kv: PagedKV) -> PagedKV:
+    """With a sketch made afresh of all its pages, for a cache that keeps none."""
+    target, keys = sketch.empty(kv.k), kv.k.flatten(0, 1)
+    with torch.cuda.device_of(keys):
+        write_sketch(target, kv.page_size, torch.arange(len(keys), device=keys.device), keys)
+    return replace(kv, sketch=target)
+
+
 def _thresholds(name: str, threshold: Threshold, q: Tensor) -> Thresholds | None:
     if threshold is None:
         return None
@@ -83,6 +102,17 @@ def _thresholds(name: str, threshold: Threshold, q: Tensor) -> Thresholds | None
     if not values.is_cuda and not all(0 <= value < 1 for value in values.reshape(-1).tolist()):
         raise ThresherError(f"{name} must lie in [0, 1); got {threshold}")
     return Thresholds(values.to(q.device, non_blocking=True).expand(1, q.shape[1]).contiguous())
+
+
+def _new_out(q: Tensor, batch: RaggedBatch) -> Tensor:
+    """Zero in the rows of no request."""
+    if not q.is_cuda:
+        return q.new_zeros(q.shape)
+    from thresher.skip.kernels.padding import clear_padding
+
+    with torch.cuda.device(q.device):
+        clear_padding(out := q.new_empty(q.shape), batch)
+    return out
 
 
 def paged_attention(
@@ -134,12 +164,13 @@ def paged_attention(
     prefill = decode = _thresholds("threshold", threshold, q)
     if decode_threshold is not None:
         decode = _thresholds("decode_threshold", decode_threshold, q)
+    has_work = q.numel() and page_table.numel() and k_pages.numel()
+    batch = RaggedBatch(*(t.contiguous() for t in (page_table, cu_seqlens_q, kv_lens)))
     if out is None:
-        out = q.new_zeros(q.shape)
+        out = _new_out(q, batch) if has_work else q.new_zeros(q.shape)
     elif (out.shape, out.dtype, out.device, out.stride(-1)) != (q.shape, q.dtype, q.device, 1):
         raise ThresherError("out must have q's shape, dtype and device, and stride 1 at the end")
-    if q.numel() and page_table.numel() and k_pages.numel():
-        batch = RaggedBatch(*(t.contiguous() for t in (page_table, cu_seqlens_q, kv_lens)))
+    if has_work:
         skipping = Skipping(Rule(rule), prefill, decode)
         with torch.no_grad():
             attend(

@@ -19,6 +19,7 @@ from thresher.skip.kernels.call import Call
 from thresher.skip.kernels.listing import make_lists
 from thresher.skip.kernels.plan import Capacity, Plan, prefill_bounds
 from thresher.skip.options import MAX_DECODE_ROWS, Routing, Scoring, Skipping, Thresholds
+from thresher.skip.sketch import launch as sketch
 from thresher.skip.stats import TileStats
 
 
@@ -85,12 +86,17 @@ def _decode(
     on_hopper: bool,
     counters: Tensor | None = None,
     weights: Tensor | None = None,
-) -> Launch | None:
+) -> list[Launch | None]:
+    thresholds, listed, screened = skipping.decode, None, skipping.rule is Rule.SCREENED
+    launches: list[Launch | None] = []
+    if screened and thresholds and call.kv.sketch is not None:
+        launches.append(sketch.vote(call, thresholds, weights))
+        thresholds, weights, listed = None, None, call.plan.listed
     fits = call.group * call.plan.routing.max_decode_rows <= MAX_DECODE_ROWS
-    if on_hopper and fits and skipping.rule is Rule.SCREENED:
-        return hopper.decode(call, out, skipping.decode, counters, weights)
-    triton_decode.decode(call, out, skipping.rule, skipping.decode, counters, weights)
-    return None
+    if on_hopper and fits and screened:
+        return [*launches, hopper.decode(call, out, thresholds, counters, weights, listed)]
+    triton_decode.decode(call, out, skipping.rule, thresholds, counters, weights, listed)
+    return [None]
 
 
 def attend(
@@ -109,7 +115,7 @@ def attend(
     on_hopper = hopper_obstacle(call, out) is None
     counters = {phase: stats.counters(phase, out.device) if stats else None for phase in phases}
     if Phase.DECODE in phases:
-        launches.append(_decode(call, out, skipping, on_hopper, counters[Phase.DECODE]))
+        launches += _decode(call, out, skipping, on_hopper, counters[Phase.DECODE])
     for part in _passes(call) if Phase.PREFILL in phases else ():
         first, blocks, _ = part
         if skipping.prefill is not None:

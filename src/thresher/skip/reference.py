@@ -4,13 +4,14 @@ Queries go a block at a time, so memory is linear in length. Arithmetic is float
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from thresher.integers import cdiv
+from thresher.paging import sketch
 from thresher.paging.batch import RaggedBatch, Request
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import (
@@ -53,6 +54,7 @@ class Run:
     blocks: list[Block]
     k: Tensor
     v: Tensor
+    sketched: Tensor | None = None  # the keys to weigh by, in the place of `k`
 
     def queries(self, q: Tensor, stride: int = 1) -> tuple[Tensor, Tensor]:
         """Every `stride`th query, `[num_q_heads, blocks, rows, head_dim]`, and their positions."""
@@ -88,9 +90,11 @@ def runs(kv: PagedKV, batch: RaggedBatch, routing: Routing) -> Iterator[Run]:
                 yield Run(phase, [Block(request, token + row, rows, start + row, stride)], k, v)
     for blocks in decodes.values():
         pages = batch.page_table[blocks[0].request.number]
-        k, v = kv.gather(pages, max(block.end for block in blocks))
+        length = max(block.end for block in blocks)
+        k, v = kv.gather(pages, length)
+        rough = None if kv.sketch is None else sketch.read(kv.sketch, *kv.places(pages, length))
         for first in range(0, len(blocks), BLOCK_ROWS):
-            yield Run(Phase.DECODE, blocks[first : first + BLOCK_ROWS], k, v)
+            yield Run(Phase.DECODE, blocks[first : first + BLOCK_ROWS], k, v, rough)
 
 
 def weigh(q: Tensor, run: Run, rule: Rule, scoring: Scoring) -> Tensor:
@@ -99,6 +103,8 @@ def weigh(q: Tensor, run: Run, rule: Rule, scoring: Scoring) -> Tensor:
     The reference is the best logit in the tiles that are always kept (`screened`) or in all
     earlier tiles (`blasst`). A tile that is always kept weighs inf, one past the block's end -1.
     """
+    if rule is Rule.SCREENED and run.sketched is not None:
+        run = replace(run, k=run.sketched)
     queries, positions = run.queries(q, run.blocks[0].stride if rule is Rule.SCREENED else 1)
     best = run.logits(queries, positions, scoring).unflatten(-1, (-1, TILE_KEYS)).amax(-1)
     tiles = torch.arange(best.shape[-1], device=q.device)

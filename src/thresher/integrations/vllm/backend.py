@@ -15,14 +15,15 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.worker_base import WorkerBase
 
-from thresher.integrations.vllm import compat, runtime
+from thresher.integrations.vllm import compat, runtime, sketching
 from thresher.integrations.vllm.layer import FP8_NAMES, Served
 from thresher.integrations.vllm.options import Options
 from thresher.integrations.vllm.runtime import Runtime
 from thresher.integrations.vllm.stepper import Step, new_plan, prewarm
+from thresher.paging import sketch
 from thresher.paging.batch import RaggedBatch
 from thresher.policy.rule import BLOCK_ROWS, Phase, Rule
-from thresher.skip.attention import obstacle
+from thresher.skip.attention import obstacle, write_sketch
 from thresher.skip.options import MAX_DECODE_ROWS, Routing
 
 # This module is imported only by an engine that asked for the backend.
@@ -45,12 +46,14 @@ class ThresherBuilder(DenseBuilder):
         self._skip_alike: dict[tuple[Phase, ...], bool] = {}
         if not self._ours:
             return
+        if self._ours[0].sketched:
+            sketching.check_room(kv_cache_spec)
         self.supports_update_block_table = False
         # A second builder, since each keeps the schedule of its batch in a buffer of its own.
         self._rest = DenseBuilder(kv_cache_spec, layer_names, vllm_config, device)
         self._graphed_rows = compat.graphed_rows(vllm_config)
         if self._runtime.phases and (plan := self._current_plan()):
-            plan.reserve(self._ours[0].skipping.rule)
+            plan.reserve(self._ours[0].skipping.rule, self._ours[0].sketched)
             dtype = vllm_config.model_config.dtype
             prewarm(plan, self._ours, self._runtime.phases, kv_cache_spec.block_size, dtype)
 
@@ -167,6 +170,14 @@ class ThresherImpl(DenseImpl):
             kv_cache_dtype in FP8_NAMES,
             reason or obstacle(config.device_config.device, config.model_config.dtype, head_size),
         )
+        self.served.sketched = sketching.is_active(config) and self.served.obstacle is None
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
+        if self.served.sketched:
+            write_sketch(sketch.in_padding(kv_cache), kv_cache.shape[2], slot_mapping, key)
 
     def _reserve(self, device: torch.device) -> None:
         """vLLM sizes its cache by the peak of a run without metadata: add our scratch to it."""
@@ -220,6 +231,10 @@ class ThresherBackend(DenseBackend):
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"  # vLLM looks it up in its enum
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return sketching.padded(super().customize_spec(spec))
 
     @staticmethod
     def get_impl_cls() -> type[ThresherImpl]:

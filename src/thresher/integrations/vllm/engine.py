@@ -11,7 +11,7 @@ from thresher.errors import ThresherError, first_line
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import Options
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import Rule
+from thresher.policy.rule import DecodeScreen, Rule
 
 FIXED = {"attention_backend": "CUSTOM", "enforce_eager": True, "speculative_config": None}
 """Python must run in every layer, one request and one model at a time."""
@@ -20,9 +20,16 @@ FIXED = {"attention_backend": "CUSTOM", "enforce_eager": True, "speculative_conf
 class VllmEngine:
     """See `calibration.engine.Engine`. `arguments` go to `vllm.LLM`."""
 
-    def __init__(self, model: str, dense_backend: str, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, model: str, dense_backend: str, decode_screen: DecodeScreen, arguments: dict[str, Any]
+    ) -> None:
+        self.decode_screen = decode_screen
         compat.require()
-        os.environ.update(Options(dense_backend=dense_backend, calibrating=True).environment())
+        os.environ.update(
+            Options(
+                dense_backend=dense_backend, calibrating=True, decode_screen=decode_screen
+            ).environment()
+        )
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # CUDA may be in use here

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from thresher.calibration.replay import Layer
 from thresher.gpu.launches import Launch
+from thresher.paging import sketch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase
 from thresher.skip.options import Scoring, Skipping
@@ -28,6 +29,7 @@ class Served:
     sinks: Tensor | None
     fp8: bool
     obstacle: str | None  # why it runs on vLLM's own kernel, whatever the calibration
+    sketched: bool = False
     layer: Layer | None = None
     skipping: Skipping = field(default_factory=Skipping)
     stats: TileStats = field(default_factory=TileStats)
@@ -46,7 +48,8 @@ class Served:
     ) -> tuple[Tensor, PagedKV]:
         """From vLLM's `[pages, kv_heads, page_size, K then V]`, whatever its strides."""
         if not self.fp8:
-            return query, PagedKV(*cache.transpose(1, 2).chunk(2, -1))
+            k, v = cache.transpose(1, 2).chunk(2, -1)
+            return query, PagedKV(k, v, sketch=sketch.in_padding(cache) if self.sketched else None)
         k, v = cache.view(torch.float8_e4m3fn).transpose(1, 2).chunk(2, -1)
         q_scale, k_scale, v_scale = (
             scale.reshape(-1).expand(self.num_kv_heads).contiguous()

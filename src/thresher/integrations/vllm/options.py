@@ -11,6 +11,7 @@ from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
 from thresher.policy.fields import reading
 from thresher.policy.record import Goal
+from thresher.policy.rule import DecodeScreen
 
 VARIABLE = "THRESHER_OPTIONS"
 
@@ -23,6 +24,7 @@ class Options:
     dense_backend: str = "FLASH_ATTN"
     calibrating: bool = False  # start with no calibration, and take orders from `VllmEngine`
     dsa: bool = False  # serve DeepSeek Sparse Attention, which needs no calibration
+    decode_screen: str | None = None  # by default, the calibration's
 
     @staticmethod
     def are_set() -> bool:
@@ -48,4 +50,6 @@ class Options:
     def policy(self, model: ModelConfig) -> Policy:
         goal = Goal.if_any(self.max_kl, self.target_sparse_ratio)
         path = Path(self.calibration) if self.calibration else None
-        return checkpoint.for_model(model.name, model.document, model.attention, path, goal)
+        with reading(VARIABLE):
+            screen = DecodeScreen(self.decode_screen) if self.decode_screen else None
+        return checkpoint.for_model(model.name, model.document, model.attention, path, goal, screen)

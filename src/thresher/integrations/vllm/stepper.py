@@ -14,6 +14,7 @@ from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import BLOCK_ROWS, Phase
 from thresher.skip import reference
+from thresher.skip.attention import sketched
 from thresher.skip.options import Routing
 
 if TYPE_CHECKING:
@@ -134,9 +135,9 @@ def prewarm(
     }
     for (phase, kind), served in variants.items():
         try:
-            replace(step, phases=(phase,)).attend(
-                served, q, PagedKV(cache, cache, scale, scale), q.clone()
-            )
+            kv = PagedKV(cache, cache, scale, scale)
+            kv = sketched(kv) if served.sketched else kv
+            replace(step, phases=(phase,)).attend(served, q, kv, q.clone())
         except Exception as error:
             logger.warning(
                 "Thresher could not prewarm its %s %s kernels; they compile on demand: %s",

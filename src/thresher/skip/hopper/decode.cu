@@ -3,16 +3,12 @@
 // An item is one split of one request for one KV head; its query heads and tokens are the rows of
 // a 16-row product. Warps take its tiles in turn and never wait for each other: a warp copies K
 // into its own buffer, votes, and only then copies V over it. Many warps hide the latency.
+// Where a screen has listed the tiles beforehand, warps take only those.
 #include "pages.cuh"
 
 constexpr int TILE_BYTES = TILE_KEYS * HEAD_DIM * 2;
 // A partial result's row: the unnormalised output, then its largest logit and its sum.
 constexpr int PART_WIDTH = HEAD_DIM + 16;
-
-// One row of Plan.splits.
-struct alignas(16) Split {
-  int request, token, q_len, kv_len, first_tile, end_tile, first_sibling, siblings;
-};
 
 struct Params {
   TensorMap k, v;
@@ -22,7 +18,8 @@ struct Params {
   const unsigned short* q;
   float* partials;
   int* arrivals;
-  const float* thresholds;  // this and the next three may be null
+  const float* thresholds;  // this and the next four may be null
+  const unsigned char* listed;
   const float* sinks;
   u64* counters;
   int* weights;
@@ -40,11 +37,6 @@ struct Control {
 // The 16-byte piece `chunk` of a key's row in a swizzled tile.
 DEVICE u32 piece(u32 tile, int key, int chunk) {
   return tile + (chunk / 8 * TILE_KEYS + key) * ROW_BYTES + (chunk % 8 ^ key % 8) * 16;
-}
-
-DEVICE void warp_mma(float* d, const u32* a, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." DTYPE "." DTYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : ACC4(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 #define LOAD_MATRICES(mode, b, address)                                                \
@@ -161,6 +153,27 @@ DEVICE void finish(const Params& p, const Split& split, int number, int kv_head,
   }
 }
 
+// Deals a split's tiles, or its listed ones, to the warps in turn.
+struct Dealer {
+  const unsigned char* listed;
+  int first, end, turn;  // `turn` counts down to this warp's
+  u32 left = 0;          // of the 32 tiles before `first`
+
+  DEVICE int next() {
+    if (!listed) return (first += WARPS) - WARPS + turn;
+    while (true) {
+      for (; !left; first += 32) {
+        if (first >= end) return end;
+        const int tile = first + threadIdx.x % 32;
+        left = __ballot_sync(ALL_LANES, tile < end && listed[tile]);
+      }
+      const int tile = first - 32 + __ffs(left) - 1;
+      left &= left - 1, turn = (turn + WARPS - 1) % WARPS;
+      if (turn == WARPS - 1) return tile;
+    }
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
   static_assert(sizeof(Control) <= CONTROL_BYTES);
@@ -198,7 +211,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) decode(c
       rows.top[half] = seed[half] = -INF, rows.sum[half] = 0.f;
     }
 
-    Slot slot = slot_of(split.first_tile + warp);
+    const i64 line = ((i64)split.request * num_kv_heads + kv_head) * p.max_tiles;
+    Dealer dealer = {p.listed ? p.listed + line : nullptr, split.first_tile, split.end_tile, warp};
+    int tile = dealer.next();
+    Slot slot = slot_of(tile);
     if (p.thresholds) {
       _Pragma("unroll 1") for (int i = local - 1 + warp; i < num_tiles; i += WARPS) {
         const int tile = i < local ? 0 : i;
@@ -216,10 +232,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) decode(c
     }
 
     UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
-    u32 skipped = 0;
-    _Pragma("unroll 1") for (int tile = split.first_tile + warp; tile < split.end_tile; tile += WARPS) {
+    i64 attended = 0;
+    _Pragma("unroll 1") while (tile < split.end_tile) {
       copy_keys<TILE_KEYS>(buffer, landed, p.k, slot, kv_head);
-      const Slot next = slot_of(tile + WARPS);
+      const int next_tile = dealer.next();
+      const Slot next = slot_of(next_tile);
       barrier_wait(landed, copies++ & 1);
       rows.score(p, buffer, tile);
       const bool forced = tile == 0 || tile >= local;
@@ -237,15 +254,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) decode(c
           __syncwarp();
         }
         rows.add_values(buffer, weights);
-      } else {
-        ++skipped;
+        ++attended;
       }
-      slot = next;
+      tile = next_tile, slot = next;
     }
 
     if (p.counters && lane == 0) {
-      if (warp == 0) atomicAdd(p.counters, (u64)(split.end_tile - split.first_tile) * p.group);
-      atomicAdd(p.counters + 1, (u64)skipped * p.group);
+      const i64 seen = warp ? 0 : split.end_tile - split.first_tile;
+      if (seen) atomicAdd(p.counters, (u64)(seen * p.group));
+      atomicAdd(p.counters + 1, (u64)((seen - attended) * p.group));
     }
     __syncwarp();
     rows.spill((float*)(buffers + warp * TILE_BYTES));

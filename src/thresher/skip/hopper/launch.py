@@ -115,10 +115,12 @@ def decode(
     thresholds: Thresholds | None,
     counters: Tensor | None,
     weights: Tensor | None,
+    listed: Tensor | None,
 ) -> Launch:
     plan, table = call.plan, thresholds.table if thresholds else None
     tensors: list[Tensor | None] = [plan.splits, plan.num_splits, call.batch.page_table, call.q]
-    tensors += [plan.partials, plan.arrivals, table, call.scoring.sinks, counters, weights, out]
+    tensors += [plan.partials, plan.arrivals, table, listed]
+    tensors += [call.scoring.sinks, counters, weights, out]
     return _launch(
         "decode",
         call,

@@ -2,15 +2,11 @@
 // The compiler's command line defines HEAD_DIM, SOFTCAP and the sizes in launch.py.
 #pragma once
 #include "hopper.cuh"
+#include "plan.cuh"
 
 constexpr int SLABS = HEAD_DIM / 64;
 // Keys per bulk copy. Every page size is a multiple of it, so a copy never straddles pages.
 constexpr int BOX = 16;
-
-// One row of Plan.blocks.
-struct alignas(16) Block {
-  int request, token, rows, position;
-};
 
 // Where BOX keys lie in the cache. Page -1 is outside it and so reads as zeros.
 struct Slot {

@@ -107,6 +107,7 @@ def _decode(
     table_rows: tl.tensor,
     counters: tl.tensor,
     weights: tl.tensor,
+    listed: tl.tensor,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -143,13 +144,23 @@ def _decode(
         top, total = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
         sums = tl.zeros([ROWS, HEAD_DIM], tl.float32)
         skipped = 0
-        if MODE == "dense":
+        if MODE == "dense":  # over all tiles, or over those that a screen has listed
+            line = (request * num_kv_heads + kv_head) * max_tiles
             for tile in range(first_tile, end_tile):
-                keys = tile * TILE_KEYS + lane
-                tile_k = load_tile(k, k_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM)
-                tile_v = load_tile(v, v_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM)
-                logits = _logits(queries, positions, tile_k, keys, k_scale, cap)
-                top, total, sums = accumulate(logits, tile_v.to(queries.dtype), top, total, sums)
+                if listed is None or tl.load(listed + line + tile) != 0:
+                    keys = tile * TILE_KEYS + lane
+                    tile_k = load_tile(
+                        k, k_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM
+                    )
+                    tile_v = load_tile(
+                        v, v_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM
+                    )
+                    logits = _logits(queries, positions, tile_k, keys, k_scale, cap)
+                    top, total, sums = accumulate(
+                        logits, tile_v.to(queries.dtype), top, total, sums
+                    )
+                else:
+                    skipped += GROUP
         elif MODE == "screened":
             local = first_local_tile(kv_len - q_len)
             seed = tl.where(real, -INF, INF)  # padding rows never vote
@@ -237,6 +248,7 @@ def decode(
     thresholds: Thresholds | None,
     counters: Tensor | None,
     weights: Tensor | None,
+    listed: Tensor | None,
 ) -> None:
     """Writes the decode rows of `out`, and tile weights by request into `weights` if given."""
     plan, max_rows = call.plan, call.plan.routing.max_decode_rows
@@ -259,6 +271,7 @@ def decode(
             table_rows=len(thresholds.table) if thresholds else 0,
             counters=counters,
             weights=weights,
+            listed=listed,
             MODE=mode,
             PER_KEY=thresholds is not None and thresholds.per_key,
             SPAN=rule.tile_span,

@@ -213,10 +213,11 @@ class Plan:
             WIDTH=128,
         )
 
-    def reserve(self, skip_rule: rule.Rule) -> int:
+    def reserve(self, skip_rule: rule.Rule, sketched: bool = False) -> int:
         """Allocates all scratch that `skip_rule` can need and returns its size in bytes."""
         scratch = [self.weights, self.lists, self.counts, self.partials]
         scratch.append(self.maxima if skip_rule is rule.Rule.BLASST else self.seeds)
+        scratch += [self.listed] if sketched else []
         return sum(tensor.nbytes for tensor in scratch)
 
     def _scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -244,6 +245,12 @@ class Plan:
         """Per split and row: the unnormalised output, its largest logit and its sum."""
         rows = self.capacity.num_q_heads * self.routing.max_decode_rows
         return self._scratch(self.max_splits, rows, self.capacity.head_dim + 16)
+
+    @cached_property
+    def listed(self) -> Tensor:
+        """Per decode request and KV head, whether the sketch's screen lists each tile."""
+        shape = self.capacity.max_requests, self.capacity.num_kv_heads, self.capacity.max_tiles
+        return self._scratch(*shape, dtype=torch.uint8)
 
     @cached_property
     def maxima(self) -> Tensor:

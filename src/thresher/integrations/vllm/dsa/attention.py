@@ -19,7 +19,7 @@ from thresher.integrations.vllm.dsa import runtime
 class SparseMlaBuilder(FlashMLASparseMetadataBuilder):
     def build(self, *args: Any, **kwargs: Any) -> Any:
         """Without FlashMLA's schedules, which assume that decoding requests are of one length."""
-        base = super(FlashMLASparseMetadataBuilder, self) if runtime.serving else super()
+        base: Any = super(FlashMLASparseMetadataBuilder, self) if runtime.serving else super()
         return base.build(*args, **kwargs)
 
 
