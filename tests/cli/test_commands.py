@@ -172,6 +172,35 @@ def test_serve_hands_vllm_its_flags_unchanged(
 
 
 @pytest.mark.parametrize(
+    ("flags", "ours"), [((), True), (("--attention-backend", "TRITON_MLA"), False)]
+)
+def test_serve_turns_dsa_on_unless_a_backend_is_chosen(flags, ours, tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr("os.execve", lambda *arguments: started.append(arguments))
+    monkeypatch.setattr("thresher.integrations.vllm.compat.installed_version", lambda: "0.26.0")
+    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v32", "kv_lora_rank": 512}')
+    assert main(["serve", str(tmp_path), *flags]) == 0
+    ((_, command, environment),) = started
+    assert ("FLASHMLA_SPARSE" in command) is ours
+    assert json.loads(environment.get(VARIABLE, "{}")).get("dsa", False) is ours
+
+
+def test_bench_charts_speed_against_kl(
+    model_folder, calibration_file, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("thresher.perf.frontier.SPARSITIES", (0.3, 0.7))
+    monkeypatch.setattr("thresher.perf.frontier.BLASST_THRESHOLDS", (0.25,))
+    flags = f"--calibration {calibration_file} --length 1024 --chart {tmp_path / 'a.svg'} --json"
+    capsys.readouterr()
+    assert main(["bench", str(model_folder), *flags.split()]) == 0
+    mild, hard, blasst = json.loads(capsys.readouterr().out)["results"]
+    assert 0 < mild["sparsity"] < hard["sparsity"]
+    assert mild["kl"] < hard["kl"]
+    assert blasst["rule"] == "blasst"
+    assert f">{hard['sparsity']:.0%}<" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("calibrate MODEL --max-kl nan", "positive number"),
@@ -206,7 +235,10 @@ def test_serve_hands_vllm_its_flags_unchanged(
         ("serve deeper --calibration CALIBRATION", "was made for"),
         ("serve MODEL --calibration CALIBRATION --attention_backend FLASHINFER", "leave out"),
         ("serve MODEL --calibration CALIBRATION --max-kl 0", "positive number"),
+        ("serve MODEL --calibration CALIBRATION --decode-screen int2", "--decode-screen"),
         ("bench --serve", "need a MODEL"),
+        ("bench dsa --length 4096", "need a MODEL"),
+        ("bench MODEL --calibration CALIBRATION --chart nowhere/a.svg", "no folder"),
         ("report short.txt", "not valid JSON"),
     ],
 )

@@ -2,9 +2,11 @@ import struct
 
 import pytest
 import torch
+from dsa_cases import make_case
 from torch.nn.functional import scaled_dot_product_attention
 
-from thresher.dsa import caches, reference
+from thresher import ThresherError, dsa
+from thresher.dsa import caches, dispatch, operations, reference, warmup
 
 
 def test_an_indexer_page_holds_all_values_and_then_all_scales():
@@ -54,3 +56,59 @@ def test_holes_stale_tails_and_empty_rows_are_safe(heads, fp8, tolerance):
         )
     assert not out[3].any()
     assert lse[3].isneginf().all()
+
+
+def test_a_failed_variant_is_named_and_the_others_go_on(monkeypatch, caplog):
+    sizes = {"requests": 1, "new": 4, "length": 100}
+    monkeypatch.setattr(warmup, "PREFILL", sizes)
+    monkeypatch.setattr(warmup, "DECODE", sizes | {"requests": 2, "new": 1})
+    select = operations.Indexer.select_locally
+
+    def fails_on_prefill(indexer, q, *arguments):
+        if len(q) == 4:
+            raise RuntimeError("ptxas failed\nat length")
+        select(indexer, q, *arguments)
+
+    monkeypatch.setattr(operations.Indexer, "select_locally", fails_on_prefill)
+    state = torch.get_rng_state()
+    served = dsa.prewarm(8, 8, 16, shard=dsa.Shard(1, 2), device="cpu")
+    assert list(served) == ["decode", "MLA prefill", "MLA decode", "DCP merge"]
+    assert [message.split("DSA's ")[1] for message in caplog.messages] == [
+        f"{kind} prefill; it compiles on demand: ptxas failed" for kind in ("paged", "contiguous")
+    ]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("peer_ms", "right", "chosen"), [(0.5, True, True), (0.5, False, False), (0.99, True, False)]
+)
+def test_a_peer_must_be_right_and_faster(peer_ms, right, chosen, monkeypatch):
+    variant = dispatch.Variant.of(dispatch.FLASH_MLA, torch.zeros(1, 8), torch.zeros(1))
+    monkeypatch.setattr(dispatch, "to_peers", peers := set())
+    monkeypatch.setattr(dispatch, "_milliseconds", lambda *_: peer_ms if peers else 1.0)
+    assert dispatch.decide(variant, lambda: torch.tensor(right or not peers), torch.equal) is chosen
+    assert peers == ({variant} if chosen else set())
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "message"),
+    [
+        ("weights", lambda t: t[:, :3], r"weights must be float32 \[3, 8\]"),
+        ("index_cache", lambda t: t[:, ::2], "each page of cache must be contiguous"),
+        ("cu_seqlens_q", lambda t: t[:1], "cu_seqlens_q needs one entry more"),
+        ("page_table", lambda t: t + 50, "names a page outside"),
+        ("mla_q", lambda t: t[..., :512], r"q must be .* \[tokens, heads, 576\]"),
+    ],
+)
+def test_bad_arguments_are_named(field, change, message):
+    case = make_case([(3, 100)])
+    setattr(case, field, change(getattr(case, field)))
+    with pytest.raises(ThresherError, match=message):
+        case.attend(case.select(8))
+
+
+def test_queries_of_any_float_type_are_quantised():
+    case = make_case([(3, 100), (1, 70)])
+    expected = case.select(8)
+    case.q = case.q.bfloat16() * 1024
+    assert torch.equal(case.select(8), expected)

@@ -68,7 +68,10 @@ def _indices(rows: Tensor, k: int) -> Tensor:
     return rows.new_empty((len(rows), k), dtype=torch.int32)
 
 
-def _check_starts(cu_seqlens_q: Tensor, page_table: Tensor) -> None:
+def _check_batch(cu_seqlens_q: Tensor, page_table: Tensor, cache: Tensor) -> None:
+    """Pages are checked on a CPU alone, where that costs no sync."""
+    if not cache.is_cuda and (page_table >= len(cache)).any():
+        raise ThresherError(f"page_table names a page outside the {len(cache)} pages")
     if len(cu_seqlens_q) != len(page_table) + 1:
         raise ThresherError(
             f"page_table has {len(page_table)} requests, so cu_seqlens_q needs one entry more; "
@@ -154,7 +157,7 @@ def select(
         cu_seqlens_q=(cu_seqlens_q, ("requests + 1",), INT32),
         kv_lens=(kv_lens, ("requests",), INT32),
     ):
-        _check_starts(cu_seqlens_q, page_table)
+        _check_batch(cu_seqlens_q, page_table, cache)
         indices = _indices(q, k)
         if not (indices.numel() and weights.numel() and len(kv_lens)):
             return indices.fill_(-1)
@@ -198,7 +201,7 @@ def sparse_mla(
         cu_seqlens_q=(cu_seqlens_q, ("requests + 1",), INT32),
         indices=(indices, ("tokens", "k"), INT32),
     ):
-        _check_starts(cu_seqlens_q, page_table)
+        _check_batch(cu_seqlens_q, page_table, cache)
         if not 0 < softmax_scale < math.inf:
             raise ThresherError(f"softmax_scale must be a positive number; got {softmax_scale}")
         if not (q.numel() and indices.numel() and len(page_table)):

@@ -17,6 +17,7 @@ from thresher.skip.stats import TileStats
 
 GPU_HEAD_DIMS = (64, 128, 256)
 GPU_DTYPES = (torch.bfloat16, torch.float16)
+ZEROED_BYTES = 16 << 20
 
 Threshold = float | Tensor | None
 
@@ -105,8 +106,8 @@ def _thresholds(name: str, threshold: Threshold, q: Tensor) -> Thresholds | None
 
 
 def _new_out(q: Tensor, batch: RaggedBatch) -> Tensor:
-    """Zero in the rows of no request."""
-    if not q.is_cuda:
+    """Zero in the rows of no request. A small one is cheaper to zero whole."""
+    if not q.is_cuda or q.nbytes < ZEROED_BYTES:
         return q.new_zeros(q.shape)
     from thresher.skip.kernels.padding import clear_padding
 
