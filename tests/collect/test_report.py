@@ -116,3 +116,10 @@ def test_damaged_tables_get_one_line(thresher, tables, file, old, new, message):
 def test_the_page_never_replaces_the_collection(thresher, tables, file):
     status, _, error = thresher(f"report tables --out tables/{file}")
     assert status == 1 and "would replace" in error
+
+
+def test_rows_without_work_or_spread_are_not_passed_off_as_checked(thresher, tables):
+    lines = (tables / GEMM).read_text().splitlines()
+    (tables / GEMM).write_text("".join(",".join(line.split(",")[:10]) + "\n" for line in lines))
+    assert thresher("report tables")[0] == 0
+    assert "<td>65</td><td>-</td><td>0</td><td>-</td>" in Path("thresher-tables.html").read_text()

@@ -112,6 +112,7 @@ def modules(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Cas
     needed = ["hidden_size", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
     needed += ["q_lora_rank", "index_topk", "index_n_heads", "index_head_dim"] * (kind == "dsa")
     document = {"q_lora_rank": None} | config.text | {size: config.size(size) for size in needed}
+    document.pop("quantization_config", None)  # a column says it, and it can run to megabytes
     architecture, *_ = (config.document | config.text).get("architectures") or [config.name]
     name = Path(config.name).resolve().name if Path(config.name).is_dir() else config.name
     shape = {"model": name, "architecture": str(architecture), "mla_dtype": BF16}

@@ -28,7 +28,7 @@ def _latency(
     for number, name in enumerate(names):
         line, plot = lines[name], partial(panel.plot, color=f"C{number}", lw=1.2, markersize=4)
         sizes = [row[axis] for row in line]
-        label = describe(dict(part for part in name if not all(part in each for each in names)))
+        label = describe(dict(part for part in name if not all(part in each for each in lines)))
         plot(sizes, [row["latency"] for row in line], "o-", label=label or "ours")
         if "thresher_format" in line[0]:
             plot(sizes, [limits.least_ms(row) for row in line], ":")
@@ -72,7 +72,7 @@ def table_chart(
         for panel in panels:
             panel.set(xscale="log", yscale="log")
             for axis in (panel.xaxis, panel.yaxis):
-                axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+                axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.8g}"))
                 axis.set_minor_formatter("")
         _latency(panels[0], table, rows, other_rows, limits)
         if ours:

@@ -21,7 +21,11 @@ def overview(
         headers += [f"above {checks.LARGE_DIFFERENCE:.0%}"]
     counts = Counter((flag.table, flag.kind) for flag in flags)
     for name, table in collection.tables.items():
-        cells = [name, str(len(table)), *(str(counts[name, kind]) for kind in checks.Kind)]
+        checked = (
+            list(checks.Kind) if "thresher_format" in table[0] else [checks.Kind.NOT_MONOTONIC]
+        )
+        cells = [name, str(len(table))]
+        cells += [str(counts[name, kind]) if kind in checked else "-" for kind in checks.Kind]
         if common := comparisons.get(name):
             cells += [str(len(common.pairs)), f"{common.median_difference:+.1%}"]
             cells += [f"{common.median_absolute_difference:.1%}", str(common.large_differences)]

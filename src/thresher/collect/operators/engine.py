@@ -47,7 +47,7 @@ def _register(architecture: str) -> None:
 
 def _configure(document: dict[str, Any], **arguments: Any) -> VllmConfig:
     """vLLM reads a private copy, which names no code of the model's own."""
-    private = {k: v for k, v in document.items() if k not in ("auto_map", "quantization_config")}
+    private = {name: value for name, value in document.items() if name != "auto_map"}
     _register(private["architectures"][0])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(private))
