@@ -14,6 +14,7 @@ from thresher.policy.record import AttentionShape
 class ModelConfig:
     name: str
     document: dict[str, Any]
+    folder: Path | None = None  # where the model's other files are, if any are at hand
 
     @property
     def text(self) -> dict[str, Any]:
@@ -58,7 +59,7 @@ class ModelConfig:
 def load_config(model: str) -> ModelConfig:
     """`model` is a folder or a name on the Hub."""
     if Path(model).is_dir():
-        return ModelConfig(model, read_json(Path(model, "config.json")))
+        return ModelConfig(model, read_json(Path(model, "config.json")), Path(model))
     from huggingface_hub import hf_hub_download
 
     try:
@@ -68,4 +69,4 @@ def load_config(model: str) -> ModelConfig:
             f"{model} is not a folder, and the Hugging Face Hub gave no model of that name "
             f"({type(error).__name__})"
         ) from None
-    return ModelConfig(model, read_json(Path(path)))
+    return ModelConfig(model, read_json(Path(path)), Path(path).parent)

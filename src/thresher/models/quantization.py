@@ -1,0 +1,206 @@
+"""Which matrices a checkpoint quantizes, and how."""
+
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from thresher.errors import ThresherError
+from thresher.integers import cdiv
+from thresher.models.fields import Fields
+from thresher.policy.fields import count
+
+WHOLE = 1 << 30
+"""A block of scales that spans the matrix."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Weights of `bits` bits, with a scale for each `block` of (outputs, inputs)."""
+
+    name: str
+    bits: int
+    block: tuple[int, int] = (WHOLE, WHOLE)
+    scale_bits: int = 32
+    zero_points: bool = False
+
+    def scales(self, outputs: int, inputs: int) -> int:
+        return cdiv(outputs, self.block[0]) * cdiv(inputs, self.block[1])
+
+
+FP8 = Scheme("FP8", 8)
+MXFP4 = Scheme("MXFP4", 4, (1, 32), 8)
+NVFP4 = Scheme("NVFP4", 4, (1, 16), 8)
+_MODELOPT = {
+    "FP8": FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": replace(FP8, block=(1, WHOLE)),
+    "FP8_PB_WO": replace(FP8, block=(128, 128)),
+    "MXFP8": Scheme("MXFP8", 8, (1, 32), 8),
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+}
+_ROOTS = ("model.language_model.", "language_model.model.", "model.", "backbone.", "")
+
+
+class UnknownQuantization(ThresherError):
+    def __init__(self, name: object) -> None:
+        super().__init__(f"weights quantized by {name!r} can be sized only from their safetensors")
+
+
+class Modules:
+    """Modules named in full or in part, by a wildcard, or by a `re:` expression."""
+
+    def __init__(self, patterns: Iterable[str] | None) -> None:
+        if isinstance(patterns, str):
+            raise ThresherError(f"a list of modules is expected in place of {patterns!r}")
+        self._names, expressions = set(), []
+        for pattern in patterns or ():
+            if pattern.startswith("re:"):
+                expressions.append(pattern[3:])
+            elif "*" in pattern:
+                expressions += map(fnmatch.translate, (pattern, f"{pattern}.*"))
+            else:
+                root = next(filter(pattern.startswith, _ROOTS))
+                self._names.add(pattern.removeprefix(root).strip("."))
+        try:
+            self._expressions = [re.compile(expression) for expression in expressions]
+        except re.error as error:
+            raise ThresherError(f"{error.pattern!r} is no regular expression: {error}") from None
+
+    def __contains__(self, name: str) -> bool:
+        parts = name.split(".")
+        runs = (".".join(parts[a:b]) for b in range(len(parts), 0, -1) for a in range(b))
+        return not self._names.isdisjoint(runs) or any(
+            expression.match(root + name) for expression in self._expressions for root in _ROOTS
+        )
+
+
+Rule = tuple[Modules, Scheme | None]
+_EVERY_LAYER = ["layers"]
+
+
+class Quantization:
+    """The first rule that names a module decides its scheme. `kv_dtype` is the cache's default."""
+
+    def __init__(self, rules: Iterable[Rule] = (), kv_dtype: str = "auto") -> None:
+        self._rules, self.kv_dtype = list(rules), kv_dtype
+        self._known: dict[str, Scheme | None] = {}
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self._rules)
+
+    @property
+    def has_fp8(self) -> bool:
+        return any(scheme and scheme.name == FP8.name for _, scheme in self._rules)
+
+    def scheme(self, name: str) -> Scheme | None:
+        """`name` is such as `layers.3.mlp.up_proj` or `lm_head`."""
+        if name not in self._known:
+            self._known[name] = next((s for modules, s in self._rules if name in modules), None)
+        return self._known[name]
+
+
+def _group(fields: Fields) -> tuple[int, int]:
+    per_row = -1 in (fields.get("group_size"), fields.get("q_group_size"))
+    return 1, WHOLE if per_row else fields.size("group_size", "q_group_size")
+
+
+def _block(sizes: Any) -> tuple[int, int]:
+    outputs, inputs = sizes
+    return count(outputs, "a block's size"), count(inputs, "a block's size")
+
+
+def _fp8(fields: Fields) -> list[Rule]:
+    block = fields.get("weight_block_size")
+    return [(Modules(_EVERY_LAYER), replace(FP8, block=_block(block)) if block else FP8)]
+
+
+def _mxfp4(_: Fields) -> list[Rule]:
+    return [(Modules(["experts"]), MXFP4)]
+
+
+def _awq(fields: Fields) -> list[Rule]:
+    bits = fields.size("bits", "w_bit", high=8)
+    return [(Modules(_EVERY_LAYER), Scheme("AWQ", bits, _group(fields), 16, zero_points=True))]
+
+
+def _gptq(fields: Fields) -> list[Rule]:
+    def scheme(fields: Fields) -> Scheme:
+        return Scheme("GPTQ", fields.size("bits", high=8), _group(fields), 16)
+
+    rules: list[Rule] = [
+        (
+            Modules(["re:" + re.sub("^[+-]:", "", pattern)]),
+            None if pattern.startswith("-:") else scheme(Fields({**fields.values, **overrides})),
+        )
+        for pattern, overrides in (fields.get("dynamic") or {}).items()
+    ]
+    listed = fields.get("modules_in_block_to_quantize") or ()
+    names = [name for entry in listed for name in ([entry] if isinstance(entry, str) else entry)]
+    names = [*names, "experts"] if names else _EVERY_LAYER
+    return [*rules, (Modules(names + ["lm_head"] * fields.flag("lm_head")), scheme(fields))]
+
+
+def _modelopt(fields: Fields) -> list[Rule]:
+    by_algorithm = defaultdict(list)
+    for name, entry in (fields.get("quantized_layers") or {}).items():
+        by_algorithm[entry["quant_algo"].upper()].append(name)
+    algorithms = by_algorithm or {fields.values["quant_algo"].upper(): _EVERY_LAYER}
+    if unknown := algorithms.keys() - _MODELOPT.keys():
+        raise UnknownQuantization(min(unknown))
+    return [(Modules(names), _MODELOPT[algorithm]) for algorithm, names in algorithms.items()]
+
+
+def _compressed_tensors(fields: Fields) -> list[Rule]:
+    def scheme(weights: Fields) -> Scheme:
+        bits, strategy = weights.size("num_bits", high=8), weights.get("strategy")
+        block = _group(weights) if weights.get("group_size") else (1, WHOLE)
+        if weights.get("type") != "float":
+            return Scheme(f"INT{bits}", bits, block, 16, weights.get("symmetric") is False)
+        if bits == 4:
+            return NVFP4 if block == NVFP4.block else MXFP4
+        if strategy == "block":
+            block = _block(weights.get("block_structure"))
+        return FP8 if strategy == "tensor" else replace(FP8, block=block)
+
+    groups = [group for group in (fields.get("config_groups") or {}).values() if group["weights"]]
+    groups.sort(key=lambda group: "Linear" in group["targets"])  # names come before the class
+    return [
+        (
+            Modules(_EVERY_LAYER if "Linear" in group["targets"] else group["targets"]),
+            scheme(Fields(group["weights"])),
+        )
+        for group in groups
+    ]
+
+
+_METHODS = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}
+
+
+def read_quantization(document: dict[str, Any] | None) -> Quantization:
+    """From a `quantization_config`, or from the whole of ModelOpt's hf_quant_config.json."""
+    if not document:
+        return Quantization()
+    fields = Fields(document.get("quantization") or document)
+    method = "modelopt" if fields.get("quant_algo") else str(fields.values["quant_method"]).lower()
+    if method not in _METHODS:
+        raise UnknownQuantization(method)
+    lists = "ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert"
+    left_alone: list[Rule] = [
+        (Modules(fields.get(name)), None) for name in lists if fields.get(name)
+    ]
+    cache = Fields(fields.get("kv_cache_scheme") or {})
+    kv_dtype = str(fields.get("kv_cache_quant_algo") or "auto").lower()
+    if cache.values:
+        kv_dtype = "nvfp4" if cache.size("num_bits") == 4 else "fp8"
+    return Quantization(left_alone + _METHODS[method](fields), kv_dtype)
