@@ -1,0 +1,191 @@
+"""The peak of vLLM's profiling run: a full batch through the model, then through the sampler.
+
+Each function counts the tensors that are alive at the fullest moment of one block, as vLLM's model
+code and torch.compile leave them. Widths are values per token.
+"""
+
+from itertools import chain
+from typing import NamedTuple
+
+from thresher.models.blocks import Attention, Block, Experts, Latent, Mlp, Recurrent
+from thresher.models.quantization import MXFP4
+from thresher.planner.estimate import MIB, Estimate
+from thresher.planner.parameters import scheme_of
+from thresher.planner.scenario import Scenario
+from thresher.planner.weights import sparse_workspace
+
+CUBLAS_BYTES = 32 * MIB
+_INDEXER_LOGITS_BYTES = 512 * MIB
+# A first start tunes kernels, and clears the GPU's cache between timings with these.
+_INDUCTOR_TUNING_BYTES, _TRITON_TUNING_BYTES = 60 * MIB, 256 * MIB
+_MULTIPROCESSORS = 132
+
+_FREES_GATE = ("glm4", "granitemoehybrid", "llama", "llama4_text", "ministral3", "mistral", "phi3")
+_NORMS_OUT_OF_PLACE = ("gemma", "gemma2", "gemma3_text", "qwen3_next")
+_NORMS_QK = ("gemma3_text", "olmo3", "olmoe", "qwen3", "qwen3_moe")
+
+
+class Peak(NamedTuple):
+    estimate: Estimate
+    kept: int  # the part that stays allocated
+
+
+def _hidden_states(scenario: Scenario) -> int:
+    """Those alive as an MLP starts: the residual, the layer's input and the attention's output."""
+    model = scenario.model
+    if not scenario.settings.enforce_eager:
+        return 2 * model.hidden
+    return (3 + (model.model_type in _NORMS_OUT_OF_PLACE)) * model.hidden
+
+
+def _attention(scenario: Scenario, block: Attention) -> int:
+    model, q, kv = scenario.model, block.q_width, block.kv_width
+    normed = model.model_type in _NORMS_QK or (
+        model.model_type == "glm4_moe" and model.fields.flag("use_qk_norm")
+    )
+    if not scenario.settings.enforce_eager:  # the output of the layer before is still there
+        return block.qkv_width + kv + (2 + normed + block.gated) * q
+    if block.gated:  # normed and rotated copies, the gate, its sigmoid and the product
+        return block.qkv_width + kv + 5 * q
+    if model.model_type == "minimax_m2":  # norms all heads as one, in float32
+        return block.qkv_width + 6 * q + 2 * kv - model.hidden
+    return block.qkv_width + q + normed * (q + kv)
+
+
+def _recurrent(scenario: Scenario, block: Recurrent) -> int:
+    projected, conv, width = block.conv_width + block.width, block.conv_width, block.width
+    if not block.delta:  # two copies of the convolution's input, or a norm of groups in float32
+        in_float32 = scenario.settings.enforce_eager and block.num_groups > 1
+        tuning = _TRITON_TUNING_BYTES // (scenario.batch_tokens * scenario.dtype_bytes)
+        return projected + width + max(2 * conv, 4 * width * in_float32, tuning)
+    if scenario.model.name == "Qwen3NextForCausalLM":  # its heads are interleaved, and get sorted
+        return projected + 4 * width + conv + scenario.model.hidden
+    return projected + 3 * width
+
+
+def _latent_bytes(scenario: Scenario, block: Latent) -> int:
+    """Beside the queries, either the keys of a chunk of context or the indexer's scores."""
+    size, hidden = scenario.dtype_bytes, scenario.model.hidden
+    row, alive = scenario.batch_tokens * size, hidden + block.q_width + block.latent_width
+    if scenario.settings.enforce_eager:  # the layer's input, and the latents before their norms
+        alive += hidden + 2 * block.q_rank + block.kv_rank
+    slots = scenario.batch_requests * (scenario.settings.block_size or scenario.release.block_size)
+    chunk = max(min(max(8 * scenario.max_len, 4 * slots), 64 * 1024), slots)
+    attending = row * block.num_q_heads * block.v_dim + chunk * block.up_projection.outputs * size
+    scoring = 0
+    if block.indexer:  # its queries, and their FP8 copy
+        queries = scenario.batch_tokens * block.indexer.num_heads * block.indexer.head_dim
+        scoring = _INDEXER_LOGITS_BYTES + queries * (scenario.dtype_bytes + 1)
+    return row * alive + max(attending, scoring)
+
+
+def _mlp(scenario: Scenario, block: Mlp) -> int:
+    model, fp8_copy = scenario.model, block.width // 2 * scenario.quantization.has_fp8
+    if scenario.settings.enforce_eager:  # the gate may still be there as the product is projected
+        projecting = (model.hidden + fp8_copy) * (model.model_type not in _FREES_GATE)
+        return block.up_width + block.width + projecting
+    # The attention's output is still there, and an ungated activation works in place.
+    first = scenario.layers[0][0]
+    attended = first.q_width if isinstance(first, Attention) else model.hidden
+    return attended + block.up_width + ((fp8_copy or block.width) if block.gated else model.hidden)
+
+
+def _fuses_experts(scenario: Scenario, block: Experts) -> bool:
+    """Triton's MXFP4 kernel allocates as it goes. The others use a workspace that stays."""
+    scheme = scheme_of(scenario.quantization, len(scenario.layers) - 1, block.routed(1)[0])
+    return scheme == MXFP4 and scenario.hopper_kernels
+
+
+def _experts(scenario: Scenario, block: Experts) -> int:
+    """Data-parallel replicas gather their batches, and each runs its experts on all of them."""
+    hidden, replicas = scenario.model.hidden, scenario.settings.data_parallel_size
+    routed = hidden if replicas == 1 else 2 * replicas * hidden
+    if _fuses_experts(scenario, block):
+        routed += replicas * block.topk * (block.expert.width + hidden)
+        routed += 0 if scenario.settings.enforce_eager else 2 * hidden
+    return max(routed, _mlp(scenario, block.shared) if block.shared else 0)
+
+
+def _block_bytes(scenario: Scenario, block: Block) -> int:
+    if isinstance(block, Latent):
+        return _latent_bytes(scenario, block)
+    if isinstance(block, Attention):
+        width = _attention(scenario, block)
+    elif isinstance(block, Recurrent):
+        width = _recurrent(scenario, block)
+    else:
+        width = _mlp(scenario, block) if isinstance(block, Mlp) else _experts(scenario, block)
+    return (_hidden_states(scenario) + width) * scenario.batch_tokens * scenario.dtype_bytes
+
+
+def _workspace_bytes(scenario: Scenario, block: Block) -> int:
+    """Experts and indexers share one workspace, which grows to the largest demand."""
+    if isinstance(block, Latent) and block.indexer:
+        return 8 * scenario.sparse_prefill_tokens * (block.indexer.head_dim + 4)
+    if not isinstance(block, Experts) or _fuses_experts(scenario, block):
+        return 0
+    hidden, expert = scenario.model.hidden, block.expert
+    rows = scenario.batch_tokens * scenario.settings.data_parallel_size * block.topk
+    return rows * (max(expert.width, hidden) + max(expert.up_width, hidden)) * scenario.dtype_bytes
+
+
+def _forward_bytes(scenario: Scenario, layers: range) -> tuple[int, int]:
+    """What stays allocated, and the peak. Layers before the first experts have no workspace yet."""
+    blocks = scenario.blocks_of(layers)
+    needs = {id(b): (_workspace_bytes(scenario, b), _block_bytes(scenario, b)) for b in blocks}
+    workspace = loaded = sparse_workspace(scenario, blocks[0])  # counted with the weights
+    most = 0
+    for block in chain.from_iterable(scenario.layers[layers.start : layers.stop]):
+        wanted, alive = needs[id(block)]
+        workspace = max(workspace, wanted)
+        most = max(most, workspace + alive)
+    return CUBLAS_BYTES + workspace - loaded, CUBLAS_BYTES + most - loaded
+
+
+def _sampler_bytes(scenario: Scenario) -> int:
+    model, requests, size = scenario.model, scenario.batch_requests, scenario.dtype_bytes
+    hidden = (scenario.batch_tokens + 2 * requests) * model.hidden * size
+    if scenario.release.sorts_logits:  # sorted values and their indices, masks and running sums
+        return hidden + requests * model.vocab_size * (size + 36)
+    if scenario.second_runner:  # ranks gather their shares, and the result is put in order
+        copies = 1 if scenario.settings.tensor_parallel_size == 1 else 2.5
+        return hidden + int(requests * model.vocab_size * size * copies)
+    # In float32: the logits, their softmax, noise, and a row for each multiprocessor's top k.
+    rows = 3 * requests + min(requests, _MULTIPROCESSORS)
+    return hidden + model.vocab_size * (requests * size + rows * 4)
+
+
+def _tower_bytes(scenario: Scenario) -> tuple[int, int]:
+    """Encoding as many of the largest images as a batch takes, and what that leaves behind."""
+    tower = scenario.tower
+    if tower is None:
+        return 0, 0
+    images = max(scenario.batch_tokens // tower.image_tokens, 1)
+    tokens, ranks = images * tower.image_tokens, scenario.settings.tensor_parallel_size
+    inner = max(tower.mlp.up_width + tower.mlp.width, 8 * tower.hidden) // ranks
+    width = tower.patch_values + 4 * tower.hidden + inner
+    return (
+        tokens * tower.patches_per_token * width * scenario.dtype_bytes,
+        tokens * scenario.model.hidden * scenario.dtype_bytes,
+    )
+
+
+def _compiling_bytes(scenario: Scenario) -> int:
+    """Inductor tunes its first kernel on a random stand-in for the embeddings."""
+    model = scenario.model
+    rows = model.vocab_size // scenario.settings.tensor_parallel_size + scenario.batch_tokens
+    return rows * model.embedding_width * scenario.dtype_bytes + _INDUCTOR_TUNING_BYTES
+
+
+def peak(scenario: Scenario, layers: range) -> Peak:
+    compiled = not scenario.settings.enforce_eager
+    kept, forward = _forward_bytes(scenario, layers)
+    if compiled and not scenario.model.has(Latent):
+        forward += _INDUCTOR_TUNING_BYTES
+    sampler = _sampler_bytes(scenario) if layers.stop == len(scenario.layers) else 0
+    encoding, images = _tower_bytes(scenario)
+    size = max(images + max(forward, kept + sampler), CUBLAS_BYTES + encoding)
+    first_start = max(size, _compiling_bytes(scenario) if compiled and not layers.start else 0)
+    one_hopper = scenario.hopper and scenario.settings.gpus == 1
+    low, high = (0.7, 1.25) if one_hopper and scenario.release.number == (0, 26) else (0.5, 1.6)
+    return Peak(Estimate(first_start, int(low * size), int(high * first_start)), kept)

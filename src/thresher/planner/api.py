@@ -1,0 +1,108 @@
+"""The planner's entry point."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from thresher.errors import ThresherError
+from thresher.models.config import ModelConfig
+from thresher.models.gpus import Gpu, find_gpu, local_gpu
+from thresher.planner import advice, summary
+from thresher.planner.budget import PARTS, evaluate
+from thresher.planner.estimate import GIB
+from thresher.planner.releases import find_release
+from thresher.planner.result import MemoryPlan
+from thresher.planner.scenario import Scenario
+from thresher.planner.settings import DTYPE_BYTES, LONGEST, MAX_BYTES, EngineSettings
+from thresher.planner.source import read_source
+from thresher.policy import checkpoint
+from thresher.policy.fields import count, number
+
+
+def _choose_gpu(name: str | None, memory: int | None, required: bool) -> Gpu | None:
+    if memory is not None:
+        size = count(memory, "--gpu-memory", high=MAX_BYTES)
+        try:
+            return Gpu(find_gpu(name).name if name else "", size)
+        except ThresherError:
+            return Gpu(str(name), size)
+    gpu = local_gpu() if name is None else find_gpu(name)
+    if gpu is None and required:
+        raise ThresherError("nvidia-smi finds no GPU here; pass --gpu NAME or --gpu-memory SIZE")
+    return gpu
+
+
+def _is_calibrated(config: ModelConfig, path: Path | None) -> bool:
+    """Whether `thresher serve` would take the model. A file that is given must be the model's."""
+    try:
+        checkpoint.for_model(config.name, config.document, config.attention, path)
+    except ThresherError:
+        if path:
+            raise
+        return False
+    return True
+
+
+def _with_host_share(
+    settings: EngineSettings, share: float | None, memory: int | None
+) -> EngineSettings:
+    if share is None:
+        if memory is not None:
+            raise ThresherError("--host-memory needs --host-memory-share, such as 0.25")
+        return settings
+    if settings.kv_offloading_size:
+        raise ThresherError("give either --kv-offloading-size or --host-memory-share, not both")
+    memory = psutil.virtual_memory().total if memory is None else memory
+    total = count(memory, "--host-memory", high=MAX_BYTES)
+    size = number(share, "--host-memory-share", high=1) * total / settings.data_parallel_size
+    return replace(settings, kv_offloading_size=size / GIB)
+
+
+def plan(
+    model: str | Path,
+    settings: EngineSettings | None = None,
+    *,
+    gpu: str | None = None,
+    gpu_memory: int | None = None,
+    gpu_memory_in_use: int = 0,
+    vllm_version: str | None = None,
+    host_memory_share: float | None = None,
+    host_memory: int | None = None,
+    calibration: str | Path | None = None,
+    measured: Mapping[str, int] | None = None,
+    want_concurrency: int | None = None,
+) -> MemoryPlan:
+    """Predicts how vLLM divides each GPU's memory when it serves `model` with `settings`.
+
+    `model` is a name on the Hub, a folder or a config.json. The other arguments are the flags of
+    `thresher plan`, with sizes in bytes. Bad input raises ThresherError; a model that does not fit
+    is an answer.
+    """
+    settings = _with_host_share(settings or EngineSettings(), host_memory_share, host_memory)
+    if unknown := (measured or {}).keys() - set(PARTS):
+        raise ThresherError(f"--measured takes {', '.join(PARTS)}; got {min(unknown)!r}")
+    path = Path(calibration) if calibration else None
+    source = read_source(str(model), DTYPE_BYTES[settings.dtype])
+    scenario = Scenario(
+        source.model,
+        source.quantization,
+        find_release(vllm_version),
+        settings,
+        _choose_gpu(gpu, gpu_memory, required=not settings.kv_cache_memory_bytes),
+        source.stored_ratio,
+        count(gpu_memory_in_use, "--gpu-memory-in-use", 0, MAX_BYTES),
+        {part: count(size, part, 0, MAX_BYTES) for part, size in (measured or {}).items()},
+        _is_calibrated(source.config, path),
+    )
+    outcome = evaluate(scenario)
+    longest = advice.longest_context(outcome)
+    if settings.max_model_len == LONGEST and longest.value:
+        scenario = scenario.changed(max_model_len=longest.value)
+        outcome = evaluate(scenario)
+    layouts = None
+    if want_concurrency is not None:
+        layouts = advice.smallest_layouts(scenario, count(want_concurrency, "--want-concurrency"))
+    serve = summary.serve_words(str(model), scenario.with_thresher, path)
+    return summary.summarize(str(model), outcome, longest, layouts, serve, source.notes)

@@ -1,0 +1,89 @@
+"""Configs and records that the planner's tests share."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from thresher.planner import EngineSettings, plan
+
+MIB, GIB = 1 << 20, 1 << 30
+CASES = Path(os.environ.get("THRESHER_TEST_CASES", Path(__file__).parents[3] / "shared/cases"))
+needs_cases = pytest.mark.skipif(
+    not CASES.is_dir(), reason="needs public configs and logs in THRESHER_TEST_CASES"
+)
+RECORDS = Path(os.environ.get("THRESHER_TEST_STARTS", Path(__file__).with_name("starts.json")))
+STARTS = {start["name"]: start for start in json.loads(RECORDS.read_text())["starts"]}
+OF_EACH_ARCHITECTURE = list(
+    {start["config"]["architectures"][0]: name for name, start in reversed(STARTS.items())}.values()
+)
+PUBLIC_CONFIGS = sorted(CASES.glob("configs/*.json"))
+
+
+def public_records(name):
+    return json.loads((CASES / name).read_text()) if CASES.is_dir() else []
+
+
+def dense(layers, hidden, heads, kv_heads, width, vocab=32000, family="Llama", **more):
+    return {
+        "architectures": [f"{family}ForCausalLM"],
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": width,
+        "vocab_size": vocab,
+        "max_position_embeddings": 131072,
+    } | more
+
+
+def deepseek(family="DeepseekV3", **more):
+    """With 671B parameters in FP8."""
+    sizes = {
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "first_k_dense_replace": 3,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    }
+    return dense(61, 7168, 128, 128, 18432, 129280, family, **sizes | more)
+
+
+LLAMA_8B = dense(32, 4096, 32, 8, 14336, 128256)
+LLAMA_70B = dense(80, 8192, 64, 8, 28672, 128256)
+MLA = deepseek()
+DSA = deepseek("DeepseekV32", index_n_heads=64, index_head_dim=128, index_topk=2048)
+MXFP4_120B = dense(36, 2880, 64, 8, 2880, 201088, "GptOss") | {
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+DELTANET_27B = dense(64, 5120, 24, 4, 17408, 248320, "Qwen3Next") | {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",
+}
+
+
+def save(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def plan_with(model, **arguments):
+    """Takes vLLM's flags and the planner's own together."""
+    flags = {k: arguments.pop(k) for k in [*arguments] if k in EngineSettings.__dataclass_fields__}
+    if "gpu_memory" not in arguments and "kv_cache_memory_bytes" not in flags:
+        arguments.setdefault("gpu", "H100")
+    return plan(model, EngineSettings(**flags), **{"vllm_version": "0.26"} | arguments)

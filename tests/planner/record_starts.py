@@ -1,0 +1,152 @@
+"""Starts vLLM 0.26 with dummy weights on a GPU, and records how it divides the memory.
+
+    python tests/planner/record_starts.py tests/planner/starts.json new.json --jobs 12
+
+Each start gives a `config`, vLLM's `options` and, for a vision tower, a processor's `files`. It
+ends as soon as the cache has its size. One marked `alone` has the GPU to itself. The others share
+it, so their reading of free memory is replaced by the driver's account of their own process.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+import torch
+import vllm
+from vllm import LLM
+from vllm.model_executor.models import registry
+from vllm.utils.import_utils import import_pynvml
+from vllm.v1.core.kv_cache_utils import generate_scheduler_kv_cache_config
+from vllm.v1.engine import core
+
+FORK = multiprocessing.get_context("fork")
+CONTEXT_LOCK = FORK.Lock()
+
+
+class Sized(BaseException):
+    """Carries the figures out through vLLM's own exception handlers."""
+
+
+def count_only_this_process():
+    nvml = import_pynvml()
+
+    def usage():
+        nvml.nvmlInit()
+        listed = nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByIndex(0))
+        return {process.pid: process.usedGpuMemory for process in listed}
+
+    with CONTEXT_LOCK:  # in a container, the driver knows us by another number
+        before = usage()
+        total = torch.cuda.mem_get_info()[1]
+        (ours,) = usage().keys() - before.keys()
+    torch.accelerator.get_memory_info = lambda device=None: (total - usage()[ours], total)
+
+
+def tune_briefly():
+    """Mamba's kernels take minutes to tune. Two candidates need the same memory as all."""
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda tuner, arguments: prune(tuner, arguments)[:2]
+
+
+def size_cache(engine, config):
+    worker = engine.model_executor.driver_worker.worker
+    core.register_all_kvcache_specs(config)
+    specs = engine.model_executor.get_kv_cache_specs()
+    budget = engine.model_executor.determine_available_memory()
+    cache = generate_scheduler_kv_cache_config(core.get_kv_cache_configs(config, specs, budget))
+    raise Sized(
+        {
+            "vllm": vllm.__version__,
+            "gpu": torch.cuda.get_device_name(),
+            "total_bytes": worker.init_snapshot.total_memory,
+            "weights_bytes": int(worker.model_runner.model_memory_usage),
+            "activation_bytes": worker.peak_activation_memory,
+            "non_torch_bytes": worker.non_torch_memory,
+            "graph_bytes": worker.cudagraph_memory_estimate,
+            "kv_cache_bytes": budget[0],
+            "block_size": config.cache_config.block_size,
+            "gpu_blocks": cache.num_blocks,
+            "kv_tokens": core.get_kv_cache_capacity(config, cache)[0],
+        }
+    )
+
+
+def run(start, folder):
+    """In a process of its own. Leaves result.json in `folder`, or a traceback in its log."""
+    with (folder / "log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        files = start.get("files", {})
+        for name, document in {"config.json": start["config"], **files}.items():
+            (folder / name).write_text(json.dumps(document))
+        if not start.get("alone"):
+            count_only_this_process()
+        tune_briefly()
+        LLM(str(folder), load_format="dummy", skip_tokenizer_init=not files, **start["options"])
+    except Sized as sized:
+        (folder / "result.json").write_text(json.dumps(sized.args[0]))
+    except Exception:
+        traceback.print_exc()
+    os._exit(0)
+
+
+def run_all(starts, root, jobs, seconds):
+    waiting, running, deadline = list(starts), {}, time.monotonic() + seconds
+    while (waiting or running) and time.monotonic() < deadline:
+        while waiting and len(running) < jobs:
+            start = waiting.pop(0)
+            (root / start["name"]).mkdir(parents=True)
+            process = FORK.Process(target=run, args=(start, root / start["name"]))
+            process.start()
+            running[process.sentinel] = process
+        for ended in wait(running, deadline - time.monotonic()):
+            running.pop(ended).join()
+    for process in running.values():
+        process.kill()
+        process.join()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("starts", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--jobs", type=int, default=1, help="starts that share the GPU")
+    parser.add_argument("--seconds", type=float, nargs=2, default=(3600, 3600), help="per kind")
+    parser.add_argument("--logs", type=Path, help="a new folder for vLLM's logs")
+    arguments = parser.parse_args()
+    starts = json.loads(arguments.starts.read_text())["starts"]
+    root = arguments.logs or Path(tempfile.mkdtemp())
+
+    core.EngineCore._initialize_kv_caches = size_cache
+    registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM again
+    gc.freeze()  # vLLM collects garbage a dozen times in a start
+    shared_seconds, alone_seconds = arguments.seconds
+    run_all([s for s in starts if not s.get("alone")], root, arguments.jobs, shared_seconds)
+    run_all([s for s in starts if s.get("alone")], root, 1, alone_seconds)
+
+    lines = []
+    for start in starts:
+        result = root / start["name"] / "result.json"
+        if result.exists():
+            lines.append(json.dumps(start | {"measured": json.loads(result.read_text())}))
+        else:
+            print(f"{start['name']} did not start; see {result.with_name('log')}", file=sys.stderr)
+    arguments.out.write_text('{"version": 1, "starts": [\n' + ",\n".join(lines) + "\n]}\n")
+    return len(lines) != len(starts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

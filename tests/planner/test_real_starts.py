@@ -1,0 +1,79 @@
+"""The planner against what vLLM logged. `record_starts.py` makes starts.json."""
+
+import json
+
+import pytest
+from planner.examples import CASES, GIB, STARTS, needs_cases, plan_with, public_records
+
+AGREED = [record for record in public_records("public-vllm-logs.json") if record["agreed"]]
+WEIGHT_MISSES = {"mistral-awq": 0.011}
+"""Repacking leaves it 15 MiB of the allocator's waste, which the planner does not follow."""
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_a_recorded_start_is_predicted_from_its_config_and_flags(planned, name):
+    start, real = STARTS[name], STARTS[name]["measured"]
+    gpu = {"gpu": real["gpu"], "gpu_memory": real["total_bytes"]}
+    result = planned(start["config"], **gpu, **start["options"])
+    assert result.fits
+    for key, error in ("weights_bytes", WEIGHT_MISSES.get(name, 0.01)), ("kv_tokens", 0.01):
+        assert getattr(result, key) == pytest.approx(real[key], rel=error)
+        assert result.ranges[key][0] <= real[key] <= result.ranges[key][1]
+
+    given = planned(
+        start["config"], **gpu, **start["options"], kv_cache_memory_bytes=real["kv_cache_bytes"]
+    )
+    assert (given.gpu_blocks, given.kv_tokens) == (real["gpu_blocks"], real["kv_tokens"])
+
+
+@needs_cases
+@pytest.mark.parametrize(
+    "start", public_records("h200-vllm-starts.json"), ids=lambda s: s["config"]
+)
+def test_a_start_of_a_public_model_is_predicted(start):
+    result = plan_with(CASES / "configs" / start["config"], gpu=start["gpu"], **start["options"])
+    assert result.kv_tokens == pytest.approx(start["kv_tokens"], rel=0.01)
+    assert result.weights_bytes / GIB == pytest.approx(start["weights_gib"], rel=0.01)
+
+
+def logged(planned, record, budget):
+    """What the planner says of the figures in a record, given its settings and a budget."""
+    config = json.loads((CASES / "configs" / record["config"]).read_text())
+    if record["draft_layers"]:  # the planner has no setting for a draft model
+        config["num_hidden_layers"] += record["draft_layers"]
+    hybrid = "Qwen3." in record["config"]
+    result = planned(
+        config,
+        vllm_version=record["vllm_version"] or ("0.7" if record["cpu_blocks"] else "0.11"),
+        tensor_parallel_size=record["tp"],
+        data_parallel_size=record["dp"],
+        kv_cache_dtype=record["kv_dtype"],
+        max_model_len=record["max_model_len"],
+        max_num_batched_tokens=record["max_num_batched_tokens"],
+        enable_prefix_caching=hybrid and "prefix caching on" in (record["note"] or ""),
+        kv_cache_memory_bytes=budget,
+    )
+    return {
+        "gpu_blocks": result.gpu_blocks,
+        "cpu_blocks": result.cpu_blocks,
+        "kv_tokens": result.kv_tokens,
+        "concurrency": round(result.max_concurrency, 2),
+        "estimated_max_len": result.longest_context,
+        "block_size": result.block_size,
+        "computed_bytes_per_token": result.kv_bytes_per_token,
+        "computed_bytes_per_block": result.block_bytes,
+    }
+
+
+@needs_cases
+@pytest.mark.parametrize("record", AGREED, ids=lambda record: record["source"])
+def test_a_public_log_is_reproduced_by_a_budget_within_its_rounding(planned, record):
+    block = record["computed_bytes_per_block"]
+    if record["kv_gib"] is None:  # this log gives only its blocks
+        budgets = [record["gpu_blocks"] * block]
+    else:
+        low, high = (max(round((record["kv_gib"] + d) * GIB), 1) for d in (-0.005, 0.005))
+        budgets = [low, *range(low // block * block + block, high + 1, block)]
+    answers = [logged(planned, record, budget) for budget in budgets]
+    wanted = {key: record[key] for key in answers[0] if record[key] is not None}
+    assert wanted in [{key: answer[key] for key in wanted} for answer in answers]

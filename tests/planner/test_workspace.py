@@ -1,0 +1,67 @@
+"""The planner's figure for Thresher's workspace, against what the vLLM backend allocates."""
+
+import logging
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace as Bag
+
+import pytest
+import torch
+from planner.examples import LLAMA_8B, dense
+
+from thresher import ThresherError
+from thresher.policy.rule import BLOCK_ROWS, Rule
+from thresher.skip import device
+from thresher.skip.options import Routing
+
+SCALE_FACTORS = {"config_groups": {"a": {"algorithm": "skip_softmax", "threshold_scale_factor": 9}}}
+CALIBRATION = Path(__file__).parents[1] / "policy/version-1.json"
+
+
+@pytest.fixture
+def new_plan(monkeypatch):
+    """All that it needs of vLLM is a logger."""
+    name = "thresher.integrations.vllm.stepper"
+    monkeypatch.setitem(sys.modules, "vllm.logger", Bag(init_logger=logging.getLogger))
+    yield import_module(name).new_plan
+    del sys.modules[name]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "heads", "kv_heads", "head_dim", "length", "tokens", "requests", "padded"),
+    [
+        ("H100", 32, 8, 128, 131072, 8192, 1024, 512),
+        ("H200", 64, 4, 64, 1 << 20, 16384, 20, 40),
+        ("H100", 8, 1, 256, 4001, 300, 3, 4),
+        ("L4", 28, 4, 128, 32768, 2048, 130, 256),
+    ],
+)
+def test_the_workspace_is_what_the_backend_reserves(
+    planned, new_plan, monkeypatch, gpu, heads, kv_heads, head_dim, length, tokens, requests, padded
+):
+    monkeypatch.setattr(device, "multiprocessors", lambda _: 132)
+    monkeypatch.setattr(device, "is_hopper", lambda _: gpu.startswith("H"))
+    engine = Bag(
+        scheduler_config=Bag(max_num_seqs=requests, max_num_batched_tokens=tokens),
+        compilation_config=Bag(max_cudagraph_capture_size=padded),
+        model_config=Bag(max_model_len=length),
+    )
+    served = Bag(num_q_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim)
+    plan = new_plan(engine, served, Routing(1, 4 * BLOCK_ROWS), torch.device("meta"))
+    reserved = plan.reserve(Rule.BLASST) + plan.blocks.untyped_storage().nbytes()
+
+    config = dense(2, 1024, heads, kv_heads, 1024, head_dim=head_dim)
+    flags = {"max_model_len": length, "max_num_batched_tokens": tokens, "max_num_seqs": requests}
+    stock = planned(config, gpu=gpu, **flags)
+    ours = planned(config | {"sparse_attention_config": SCALE_FACTORS}, gpu=gpu, **flags)
+    assert (stock.workspace_bytes, ours.workspace_bytes) == (0, reserved)
+    assert stock.kv_cache_bytes - ours.kv_cache_bytes == reserved
+
+
+def test_a_calibration_must_be_the_models_and_makes_the_command_ours(planned):
+    result = planned(dense(2, 128, 2, 1, 256), calibration=CALIBRATION)
+    assert result.workspace_bytes > 0
+    assert result.command.startswith("thresher serve ") and "--calibration" in result.command
+    with pytest.raises(ThresherError, match="2 layers"):
+        planned(LLAMA_8B, calibration=CALIBRATION)
