@@ -65,3 +65,16 @@ def test_a_calibration_must_be_the_models_and_makes_the_command_ours(planned):
     assert result.command.startswith("thresher serve ") and "--calibration" in result.command
     with pytest.raises(ThresherError, match="2 layers"):
         planned(LLAMA_8B, calibration=CALIBRATION)
+
+
+def test_the_int4_screen_s_copy_is_counted_in_each_page(planned):
+    """The same bytes give a real vLLM its cache size in tests/engine/test_engine.py."""
+    model = dense(2, 128, 2, 1, 256)
+    exact, int4 = (
+        planned(model, calibration=CALIBRATION, decode_screen=s) for s in ("exact", "int4")
+    )
+    assert int4.kv_bytes_per_token - exact.kv_bytes_per_token == 2 * (64 // 2 + 4)
+    assert int4.gpu_blocks == pytest.approx(exact.gpu_blocks * 256 / 292, rel=1e-4)
+    assert "--decode-screen int4" in int4.command
+    with pytest.raises(ThresherError, match="holds no calibration"):
+        planned(model, decode_screen="int4")

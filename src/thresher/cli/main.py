@@ -1,36 +1,31 @@
 """Gathers the commands, and turns bad input into one line and a non-zero exit."""
 
 import sys
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 from thresher import __version__
-from thresher.cli import bench, calibrate, evaluate, generate, report, serve
 from thresher.errors import ThresherError
 
 UsageError: Any = typer.BadParameter.__base__  # typer has no public name for it
 
-app = typer.Typer(
-    help="Sparse attention for long-context LLM serving.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "token_normalize_func": lambda token: token.replace("_", "-").lower(),
-    },
-)
+COMMANDS = {
+    "calibrate": "calibrate",
+    "eval": "evaluate",
+    "generate": "generate",
+    "serve": "serve",
+    "bench": "bench",
+    "plan": "plan",
+    "collect": "collect",
+    "report": "report",
+}
+"""Each command's module."""
+
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-app.command("calibrate")(calibrate.command)
-app.command("eval")(evaluate.command)
-app.command("generate")(generate.command)
-app.command("serve", context_settings=PASS_ON)(serve.command)
-app.command("bench")(bench.command)
-app.command("report")(report.command)
 
 
-@app.callback(invoke_without_command=True)
 def _options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
@@ -39,9 +34,32 @@ def _options(
         raise typer.Exit
 
 
+def _app(arguments: list[str]) -> typer.Typer:
+    """With only the command that is asked for, since building all takes longer than `plan` does."""
+    app = typer.Typer(
+        help="Sparse attention for long-context LLM serving.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # its tables cut long flags short
+        context_settings={
+            "help_option_names": ["-h", "--help"],
+            "token_normalize_func": lambda token: token.replace("_", "-").lower(),
+        },
+    )
+    app.callback(invoke_without_command=True)(_options)
+    for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
+        command = import_module(f"thresher.cli.{COMMANDS[name]}").command
+        app.command(name, context_settings=PASS_ON if name == "serve" else None)(command)
+    return app
+
+
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        return app(arguments, prog_name="thresher", standalone_mode=False) or 0
+        status = _app(arguments)(
+            arguments or ["--help"], prog_name="thresher", standalone_mode=False
+        )
+        return (status or 0) if arguments else 2
     except ThresherError as error:
         message, status = str(error), 1
     except UsageError as error:

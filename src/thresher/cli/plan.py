@@ -106,6 +106,7 @@ def command(
         typer.Option(metavar="PART=SIZE", help="A figure from vLLM's log, such as weights=5.2GiB."),
     ] = None,
     calibration: options.CalibrationFile = None,
+    decode_screen: options.DecodeScreenFlag = None,
     as_json: options.Json = False,
     tensor_parallel_size: Annotated[
         int, _vllm("--tensor-parallel-size", "-tp", help="GPUs that share each layer.")
@@ -174,6 +175,7 @@ def command(
         host_memory_share=host_memory_share,
         host_memory=host_memory,
         calibration=calibration,
+        decode_screen=decode_screen,
         measured=dict(map(_measurement, measured or ())),
         want_concurrency=want_concurrency,
     )

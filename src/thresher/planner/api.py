@@ -18,7 +18,8 @@ from thresher.planner.scenario import Scenario
 from thresher.planner.settings import DTYPE_BYTES, LONGEST, MAX_BYTES, EngineSettings
 from thresher.planner.source import read_source
 from thresher.policy import checkpoint
-from thresher.policy.fields import count, number
+from thresher.policy.fields import count, number, reading
+from thresher.policy.rule import DecodeScreen
 
 
 def _choose_gpu(name: str | None, memory: int | None, required: bool) -> Gpu | None:
@@ -34,15 +35,18 @@ def _choose_gpu(name: str | None, memory: int | None, required: bool) -> Gpu | N
     return gpu
 
 
-def _is_calibrated(config: ModelConfig, path: Path | None) -> bool:
-    """Whether `thresher serve` would take the model. A file that is given must be the model's."""
+def _policy(config: ModelConfig, path: Path | None, screen: str | None) -> checkpoint.Policy | None:
+    """What `thresher serve` would serve with, if anything. What is given must fit the model."""
     try:
-        checkpoint.for_model(config.name, config.document, config.attention, path)
+        with reading("--decode-screen"):
+            chosen = DecodeScreen(screen) if screen else None
+        return checkpoint.for_model(
+            config.name, config.document, config.attention, path, screen=chosen
+        )
     except ThresherError:
-        if path:
+        if path or screen:
             raise
-        return False
-    return True
+        return None
 
 
 def _with_host_share(
@@ -71,6 +75,7 @@ def plan(
     host_memory_share: float | None = None,
     host_memory: int | None = None,
     calibration: str | Path | None = None,
+    decode_screen: str | None = None,
     measured: Mapping[str, int] | None = None,
     want_concurrency: int | None = None,
 ) -> MemoryPlan:
@@ -85,6 +90,7 @@ def plan(
         raise ThresherError(f"--measured takes {', '.join(PARTS)}; got {min(unknown)!r}")
     path = Path(calibration) if calibration else None
     source = read_source(str(model), DTYPE_BYTES[settings.dtype])
+    policy = _policy(source.config, path, decode_screen)
     scenario = Scenario(
         source.model,
         source.quantization,
@@ -94,7 +100,8 @@ def plan(
         source.stored_ratio,
         count(gpu_memory_in_use, "--gpu-memory-in-use", 0, MAX_BYTES),
         {part: count(size, part, 0, MAX_BYTES) for part, size in (measured or {}).items()},
-        _is_calibrated(source.config, path),
+        policy is not None,
+        policy is not None and policy.decode_screen is DecodeScreen.INT4,
     )
     outcome = evaluate(scenario)
     longest = advice.longest_context(outcome)
@@ -105,4 +112,5 @@ def plan(
     if want_concurrency is not None:
         layouts = advice.smallest_layouts(scenario, count(want_concurrency, "--want-concurrency"))
     serve = summary.serve_words(str(model), scenario.with_thresher, path)
+    serve += ["--decode-screen", str(decode_screen)] if decode_screen else []
     return summary.summarize(str(model), outcome, longest, layouts, serve, source.notes)

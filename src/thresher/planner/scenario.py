@@ -32,6 +32,7 @@ class Scenario:
     bytes_in_use: int = 0  # by other processes
     measured: Mapping[str, int] = field(default_factory=dict)
     with_thresher: bool = False
+    sketched: bool = False  # whether pages also hold the int4 decode screen's copy of their keys
     budget_error: int = 0  # bytes that the cache is supposed to get beyond the estimate
 
     def changed(self, **settings: Any) -> Self:
