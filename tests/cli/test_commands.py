@@ -7,6 +7,8 @@ import pytest
 import tiny
 
 from thresher.cli.main import main
+from thresher.cli.options import token_count
+from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import VARIABLE
 from thresher.perf import kernels
@@ -266,3 +268,11 @@ def test_bad_input_gets_one_line_before_any_weights_load(
     out, err = capsys.readouterr()
     assert (out, len(err.splitlines())) == ("", 1)
     assert message in err
+
+
+def test_token_counts_are_read_as_vllm_reads_them():
+    texts = "32768", "32K", "32k", "25.6k", "1.005m"
+    assert list(map(token_count, texts)) == [32768, 32768, 32000, 25600, 1005000]
+    for text in "25.6K", "25.6", "0.0k":
+        with pytest.raises(ThresherError, match="number of tokens"):
+            token_count(text)

@@ -107,6 +107,13 @@ def test_bad_arguments_are_named(field, change, message):
         case.attend(case.select(8))
 
 
+def test_a_slot_past_the_cache_is_refused():
+    cache = torch.zeros(2, 64, 132, dtype=torch.uint8)
+    with pytest.raises(ThresherError, match="outside the 2 pages"):
+        dsa.write_index_keys(cache, torch.tensor([0, 128]), torch.ones(2, 128))
+    assert not cache.any()
+
+
 def test_queries_of_any_float_type_are_quantised():
     case = make_case([(3, 100), (1, 70)])
     expected = case.select(8)

@@ -12,11 +12,11 @@ from thresher.policy.rule import DecodeScreen
 
 
 def token_count(text: str) -> int:
-    """32768, 32K or 32k. As in vLLM, K is 1024 and k is 1000."""
-    match = re.fullmatch(r"(\d{1,9})([kKmM]?)", str(text).strip())
-    if not match or not int(match[1]):
+    """32768, 32K, 32k or 25.6k. As in vLLM, K is 1024 and k is 1000."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,3}(?=[km]))?)([kKmM]?)", str(text).strip())
+    if not match or not float(match[1]):
         raise ThresherError(f"{text!r} is not a number of tokens, such as 32768 or 32K")
-    return int(match[1]) * {"": 1, "k": 1000, "K": 1024, "m": 10**6, "M": 2**20}[match[2]]
+    return round(float(match[1]) * {"": 1, "k": 1000, "K": 1024, "m": 10**6, "M": 2**20}[match[2]])
 
 
 class Dtype(StrEnum):

@@ -79,6 +79,12 @@ def _check_batch(cu_seqlens_q: Tensor, page_table: Tensor, cache: Tensor) -> Non
         )
 
 
+def _checked_slots(slots: Tensor, cache: Tensor) -> Tensor:
+    if not cache.is_cuda and (slots >= len(cache) * cache.shape[1]).any():
+        raise ThresherError(f"slots names a place outside the {len(cache)} pages")
+    return slots.contiguous()
+
+
 def topk(logits: Tensor, lengths: Tensor, k: int) -> Tensor:
     """The indices of the `k` largest logits among each row's first `lengths`, best first.
 
@@ -109,7 +115,7 @@ def write_index_keys(cache: Tensor, slots: Tensor, keys: Tensor) -> None:
         slots=(slots, ("tokens",), (torch.int64, torch.int32)),
         keys=(keys, ("tokens", GROUP), FLOATS),
     ):
-        operations.write_index_keys(cache, slots.contiguous(), _dense_rows(keys))
+        operations.write_index_keys(cache, _checked_slots(slots, cache), _dense_rows(keys))
 
 
 def write_latents(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
@@ -120,7 +126,7 @@ def write_latents(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         slots=(slots, ("tokens",), (torch.int64, torch.int32)),
         rows=(rows, ("tokens", ROW_DIM), FLOATS),
     ):
-        operations.write_latents(cache, slots.contiguous(), _dense_rows(rows))
+        operations.write_latents(cache, _checked_slots(slots, cache), _dense_rows(rows))
 
 
 def select(
