@@ -91,7 +91,16 @@ def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):
             assert skipped == 0
 
 
-@pytest.mark.parametrize("parallel", ["--tensor_parallel_size", "--pipeline_parallel_size"])
+@pytest.mark.parametrize(
+    ("vllm", "parallel"),
+    [
+        ("0.26.0", "--tensor_parallel_size"),
+        ("0.35.0", "--pipeline_parallel_size"),
+        pytest.param("0.26.0", "--pipeline_parallel_size", marks=pytest.mark.slow),
+        pytest.param("0.35.0", "--tensor_parallel_size", marks=pytest.mark.slow),
+    ],
+    indirect=["vllm"],
+)
 def test_two_ranks_find_the_same_curves(vllm, parallel, model_folder, calibration_file, tmp_path):
     out = tmp_path / "calibration.json"
     flags = parallel, 2, "--attention_backend", "FLASHINFER"
@@ -109,6 +118,9 @@ def test_evaluates_as_transformers_does(vllm, model_folder, calibration_file):
     assert row["tasks"]["single_key"]["questions"] == 8
 
 
+@pytest.mark.parametrize(
+    "vllm", [pytest.param("0.26.0", marks=pytest.mark.slow), "0.35.0"], indirect=True
+)
 def test_two_ranks_that_share_a_kv_head_serve_a_one_rank_calibration(vllm, tmp_path):
     folder, out = tiny.save_model(tmp_path, num_key_value_heads=1), tmp_path / "calibration.json"
     flags = *CALIBRATE, "--target-sparse-ratio", 0.5, "--engine", "transformers", "--out", out
