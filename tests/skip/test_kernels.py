@@ -17,7 +17,8 @@ from thresher.skip.stats import TileStats
 
 pytest.importorskip("triton")
 from thresher.skip import device
-from thresher.skip.kernels import listing, padding, plan
+from thresher.skip.kernels import listing, order, padding, plan
+from thresher.skip.sketch.launch import Writer
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -200,6 +201,50 @@ def test_only_rows_of_no_request_are_cleared():
     assert out.flatten(1).mean(1).tolist() == [0, 1, 1, 0, 0, 0, 1, 1, 1, 0, 0, 0]
 
 
+@pytest.mark.parametrize("first_block", [0, 2])
+def test_items_go_longest_first_and_else_by_kv_head(first_block):
+    call = make_call(planted([(128 * 9, 1200)], **SMALL, device=DEVICE))
+    blocks, counts = 9 - first_block, call.plan.counts.fill_(1)
+    counts[1, 3], counts[6, 0], counts[0, 1] = 900, 200, 500
+    order.sort_items(call, first_block, workers=4)
+    long = [(1, 3), (0, 1), (6, 0)]
+    rest = [(b, h + g) for h in (0, 2) for b in reversed(range(blocks)) for g in (0, 1)]
+    items = [divmod(item, 4) for item in call.plan.order[: 4 * blocks].tolist()]
+    assert items == long + [item for item in rest if item not in long]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("nats", [5, 9, 19, 25, 200])
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_old_keys_may_tower_over_the_newest(dtype, head_dim, nats):
+    """Attend meets the newest keys first, and moves its reference only to avoid an overflow."""
+    problem = planted(
+        [(300, 3000)], **SMALL | {"dtype": dtype, "head_dim": head_dim}, device=DEVICE
+    )
+    page, row = problem.kv.places(problem.batch.page_table[0], 3000)
+    problem.q[::3, :, 0] = 0
+    for key, share in (2000, 0.5), (1100, 1), (1101, 1), (3, 0.99):
+        problem.kv.k[page[key], row[key], :, 0] = share * nats * head_dim**0.5 / problem.q[1, 0, 0]
+    assert_matches_reference(make_call(problem), Skipping())
+
+
+@pytest.mark.gpu
+def test_repeated_launches_serve_another_batch_of_the_same_size():
+    problem = planted([(300, 4000), (1, 4000)], sparsity=0.7, **SMALL, device=DEVICE)
+    call = make_call(replace(problem, kv=attention.sketched(problem.kv)))
+    skipping, out = skipping_at(Rule.SCREENED, 4), torch.empty_like(call.q)
+    launches = device.attend(call, out, skipping)
+    if launches is None:
+        pytest.skip("only Hopper's launches repeat")
+    call.batch.cu_seqlens_q[1] = 1
+    call.batch.kv_lens.copy_(torch.tensor([2500, 3100]))
+    call.plan.fill(call.batch, 3100)
+    for launch in launches:
+        launch(torch.cuda.current_stream().cuda_stream)
+    assert torch.equal(out, assert_matches_reference(call, skipping)[0])
+
+
 def sketched_call(options, rows, scoring=None, **more):
     lengths = [(rows, 9000), (1, 130), (0, 0), (1, 1), (300, 811), (1, 4097), (rows, 577)]
     problem = planted(**options | {"lengths": lengths}, device=DEVICE, **more)
@@ -209,15 +254,20 @@ def sketched_call(options, rows, scoring=None, **more):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", SHAPES)
-def test_the_sketch_has_the_reference_s_bytes(options):
+def test_pages_and_sketch_get_the_reference_s_bytes(options):
     kv = planted(**options, device=DEVICE).kv
-    keys = kv.k.flatten(0, 1)[:700].nan_to_num()
+    kv = replace(kv, sketch=sketch.empty(kv.k).fill_(9))
+    new = torch.randn(700, 3, *kv.k.shape[2:], dtype=kv.k.dtype, device=DEVICE)
+    _, keys, values = new.unbind(1)
     slots = torch.randperm(len(kv.k) * kv.page_size, device=DEVICE)[:699]
     slots[::7] = -1
-    own, expected = (sketch.empty(kv.k).fill_(9) for _ in range(2))
-    attention.write_sketch(own, kv.page_size, slots, keys)
-    sketch.write(expected, kv.page_size, slots, keys)
-    assert torch.equal(own, expected)
+    k, v, copy = kv.k.nan_to_num_().clone(), kv.v.nan_to_num_().clone(), kv.sketch.clone()
+    Writer(kv)(slots, keys, values)
+    sketch.write(copy, kv.page_size, slots, keys)
+    (real,) = torch.where(slots >= 0)
+    places = slots[real] // kv.page_size, slots[real] % kv.page_size
+    k[places], v[places] = keys[real], values[real]
+    assert torch.equal(kv.sketch, copy) and torch.equal(kv.k, k) and torch.equal(kv.v, v)
 
 
 @pytest.mark.gpu
@@ -228,6 +278,19 @@ def test_decode_screened_from_the_sketch(options, rows, kernels):
     out, stats = assert_matches_reference(call, skipping_at(Rule.SCREENED, call.num_q_heads))
     assert stats.sparsity_of("decode") > 0.55
     assert oracles.row_error(out, oracles.dense(problem)) < 1.5 * torch.finfo(out.dtype).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[140_000], [70_000, 1, 64, 3000], range(1, 6000, 19)], ids=len)
+def test_sketched_lists_of_very_uneven_length(lengths, kernels):
+    problem = planted([(1, n) for n in lengths], sparsity=0.98, **SMALL, device=DEVICE)
+    call = make_call(replace(problem, kv=attention.sketched(problem.kv)))
+    skipping = skipping_at(Rule.SCREENED, 4)
+    skipping.decode.table[:, 2] = 0  # so the second KV head lists every tile
+    out, stats = assert_matches_reference(call, skipping)
+    assert 0.35 < stats.sparsity < 0.5
+    device.attend(call, again := torch.empty_like(out), skipping)
+    assert torch.equal(again, out)
 
 
 @pytest.mark.gpu

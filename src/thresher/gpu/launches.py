@@ -3,10 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Launch = Callable[[int], object]
 """Repeats a launch on the stream with this handle. It keeps addresses and no tensor alive."""
+
+
+def current_stream(device: int) -> int:
+    """Its handle, as Triton gets it: a `torch.cuda.Stream` costs the host as much as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def launch_triton(kernel: Any, grid: tuple[int, int, int], **arguments: Any) -> Launch:

@@ -1,8 +1,8 @@
 """Compiles, loads and launches CUDA sources."""
 
 import ctypes
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from thresher.gpu import devices
-from thresher.gpu.launches import Launch
+from thresher.gpu.launches import Launch, current_stream
 
 TENSOR_MAP_BYTES = 128
 
@@ -70,8 +70,8 @@ class Kernel:
     """A kernel loaded on the current device. It takes one structure."""
 
     def __init__(self, build: Build) -> None:
-        self._device = torch.device("cuda", torch.cuda.current_device())
-        cubin, _ = compile_cubin(build, devices.capability(self._device))
+        self._device = torch.cuda.current_device()
+        cubin, _ = compile_cubin(build, devices.capability(torch.device("cuda", self._device)))
         module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(module, build.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -95,7 +95,7 @@ class Kernel:
                 config = self._clustered(blocks, cluster, stream)
                 _checked(driver.cuLaunchKernelEx(config, self._function, *arguments))
 
-        run(torch.cuda.current_stream(self._device).cuda_stream)
+        run(current_stream(self._device))
         return run
 
     def _clustered(self, blocks: int, cluster: int, stream: int) -> Any:
@@ -107,6 +107,12 @@ class Kernel:
         config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._block
         config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [attribute], 1
         return config
+
+
+@cache
+def kernel(_device: int, build: Callable[..., Build], *variant: Hashable) -> Kernel:
+    """`build(*variant)`, compiled once for each device."""
+    return Kernel(build(*variant))
 
 
 def addresses(*tensors: Tensor | None) -> list[int]:

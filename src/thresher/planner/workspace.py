@@ -24,7 +24,7 @@ def plan_bytes(scenario: Scenario, layer: Attention, resident_blocks: int) -> in
     pass_blocks = max(1, min(blocks, _LIST_BYTES // (heads * tiles * 8)))
     work = 16, 4 * blocks, blocks + chunks * _EXTRA_PROBES, 8 * splits, requests
     words = sum(round_up(size, 4) for size in (*work, requests * layer.num_kv_heads))
-    words += heads * pass_blocks * (2 * tiles + 1)  # tile weights, lists and their lengths
+    words += heads * pass_blocks * (2 * tiles + 2)  # tile weights; lists, their lengths and order
     words += heads * (splits * (layer.head_dim + 16) + requests * tiles // 2)  # decode
     return 4 * words
 

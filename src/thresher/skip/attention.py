@@ -71,21 +71,18 @@ def screen(
         return device.screen(device.planned(q, kv, batch, scoring, routing), rule)
 
 
-def write_sketch(target: Tensor, page_size: int, slots: Tensor, keys: Tensor) -> None:
-    """`paging.sketch.write` on any device."""
-    if not keys.is_cuda:
-        return sketch.write(target, page_size, slots, keys)
-    from thresher.skip.sketch import launch
-
-    launch.write(target, page_size, slots, keys)
-
-
 def sketched(kv: PagedKV) -> PagedKV:
     """With a sketch made afresh of all its pages, for a cache that keeps none."""
     target, keys = sketch.empty(kv.k), kv.k.flatten(0, 1)
-    with torch.cuda.device_of(keys):
-        write_sketch(target, kv.page_size, torch.arange(len(keys), device=keys.device), keys)
-    return replace(kv, sketch=target)
+    kv, slots = replace(kv, sketch=target), torch.arange(len(keys), device=keys.device)
+    if not keys.is_cuda:
+        sketch.write(target, kv.page_size, slots, keys)
+        return kv
+    from thresher.skip.sketch.launch import Writer
+
+    with torch.cuda.device(keys.device):
+        Writer(kv)(slots, keys)
+    return kv
 
 
 def _thresholds(name: str, threshold: Threshold, q: Tensor) -> Thresholds | None:

@@ -123,7 +123,7 @@ def attend(
         counted = counters[Phase.PREFILL]
         launches.append(make_lists(call, first, blocks, skipping.rule, skipping.prefill, counted))
         if on_hopper:
-            launches.append(hopper.attend(call, out, first))
+            launches += hopper.attend(call, out, first)
         else:
             triton_attend.attend(call, out, first, blocks)
     return list(filter(None, launches)) if on_hopper and all(launches) else None

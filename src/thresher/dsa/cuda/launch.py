@@ -1,8 +1,6 @@
 """Launches the CUDA kernels. No variant depends on a length."""
 
 import struct
-from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,7 +8,7 @@ from torch import Tensor
 from thresher.dsa.caches import GROUP, INDEX_BYTES
 from thresher.dsa.kernels.plan import TILE_KEYS, Plan, group_tokens
 from thresher.gpu.devices import is_hopper, multiprocessors
-from thresher.gpu.runtime import Build, Kernel, addresses, tensor_map
+from thresher.gpu.runtime import Build, addresses, kernel, tensor_map
 from thresher.integers import cdiv, next_power_of_2
 from thresher.skip.options import LOG2_E
 
@@ -48,11 +46,6 @@ def mla_build(heads: int, fp8: bool, page_size: int) -> Build:
     return _build("mla", 3 * 128, shared_bytes, HEADS=heads, FP8=fp8, PAGE_SIZE=page_size)
 
 
-@cache
-def _kernel(_device: torch.device, build: Callable[..., Build], *variant: int) -> Kernel:
-    return Kernel(build(*variant))
-
-
 def _aligned(tensor: Tensor) -> bool:
     steps = (stride * tensor.itemsize for stride in tensor.stride()[:-1])
     return not any(step % 16 for step in (tensor.data_ptr(), *steps))
@@ -79,9 +72,9 @@ def topk(
     rows, device = len(indices), scores.device
     if is_hopper(device) and rows <= multiprocessors(device):
         cluster = next((size for size, most in CLUSTERS.items() if rows <= most), 1)
-        _kernel(device, topk_build, True).launch(rows * cluster, params, cluster)
+        kernel(device.index, topk_build, True).launch(rows * cluster, params, cluster)
     else:
-        _kernel(device, topk_build, False).launch(rows, params)
+        kernel(device.index, topk_build, False).launch(rows, params)
 
 
 def takes_indexer(q: Tensor, weights: Tensor, cache: Tensor) -> bool:
@@ -108,7 +101,7 @@ def index_logits(
             rows.stop,
         )
     )
-    _kernel(q.device, indexer_build, q.shape[1]).launch(multiprocessors(q.device), params)
+    kernel(q.get_device(), indexer_build, q.shape[1]).launch(multiprocessors(q.device), params)
 
 
 def takes_mla(latent: Tensor, rope: Tensor, cache: Tensor) -> bool:
@@ -145,5 +138,5 @@ def sparse_mla(
         scale * LOG2_E,
     )
     heads = mla_heads(num_heads)
-    kernel = _kernel(cache.device, mla_build, heads, cache.dtype == torch.uint8, cache.shape[1])
-    kernel.launch(splits * num_tokens * cdiv(num_heads, heads), params)
+    mla = kernel(cache.get_device(), mla_build, heads, cache.dtype == torch.uint8, cache.shape[1])
+    mla.launch(splits * num_tokens * cdiv(num_heads, heads), params)

@@ -23,7 +23,7 @@ from thresher.integrations.vllm.stepper import Step, new_plan, prewarm
 from thresher.paging import sketch
 from thresher.paging.batch import RaggedBatch
 from thresher.policy.rule import BLOCK_ROWS, Phase, Rule
-from thresher.skip.attention import obstacle, write_sketch
+from thresher.skip.attention import obstacle
 from thresher.skip.options import MAX_DECODE_ROWS, Routing
 
 # This module is imported only by an engine that asked for the backend.
@@ -175,9 +175,11 @@ class ThresherImpl(DenseImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
+        if self.served.sketched and kv_cache.is_cuda:
+            return self.served.writer(kv_cache)(slot_mapping, key, value)
         super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
         if self.served.sketched:
-            write_sketch(sketch.in_padding(kv_cache), kv_cache.shape[2], slot_mapping, key)
+            sketch.write(sketch.in_padding(kv_cache), kv_cache.shape[2], slot_mapping, key)
 
     def _reserve(self, device: torch.device) -> None:
         """vLLM sizes its cache by the peak of a run without metadata: add our scratch to it."""

@@ -1,7 +1,7 @@
 """One of vLLM's attention layers, as our kernels see it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase
 from thresher.skip.options import Scoring, Skipping
 from thresher.skip.stats import TileStats
+
+if TYPE_CHECKING:
+    from thresher.skip.sketch.launch import Writer
 
 FP8_NAMES = ("fp8", "fp8_e4m3")
 
@@ -34,6 +37,7 @@ class Served:
     skipping: Skipping = field(default_factory=Skipping)
     stats: TileStats = field(default_factory=TileStats)
     repeats: dict[tuple[object, ...], list[Launch]] = field(default_factory=dict)  # see `Step`
+    _writers: dict[tuple[object, ...], "Writer"] = field(default_factory=dict)
 
     def skips_in(self, phases: tuple[Phase, ...]) -> bool:
         return any(self.skipping.of(phase) is not None for phase in phases)
@@ -43,14 +47,26 @@ class Served:
         # Read at each call, since sinks are weights and load after the constructor.
         return Scoring(self.scale, self.softcap, None if self.sinks is None else self.sinks.float())
 
+    def _pages(self, cache: Tensor) -> PagedKV:
+        """From vLLM's `[pages, kv_heads, page_size, K then V]`, whatever its strides."""
+        k, v = cache.transpose(1, 2).chunk(2, -1)
+        return PagedKV(k, v, sketch=sketch.in_padding(cache) if self.sketched else None)
+
+    def writer(self, cache: Tensor) -> "Writer":
+        """vLLM may try a small cache before it makes the real one."""
+        key = cache.data_ptr(), cache.shape, cache.stride()
+        if key not in self._writers:
+            from thresher.skip.sketch.launch import Writer
+
+            self._writers = {key: Writer(self._pages(cache))}
+        return self._writers[key]
+
     def inputs(
         self, module: Any, query: Tensor, cache: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, PagedKV]:
-        """From vLLM's `[pages, kv_heads, page_size, K then V]`, whatever its strides."""
         if not self.fp8:
-            k, v = cache.transpose(1, 2).chunk(2, -1)
-            return query, PagedKV(k, v, sketch=sketch.in_padding(cache) if self.sketched else None)
-        k, v = cache.view(torch.float8_e4m3fn).transpose(1, 2).chunk(2, -1)
+            return query, self._pages(cache)
+        kv = self._pages(cache.view(torch.float8_e4m3fn))
         q_scale, k_scale, v_scale = (
             scale.reshape(-1).expand(self.num_kv_heads).contiguous()
             for scale in (module._q_scale, module._k_scale, module._v_scale)
@@ -58,4 +74,4 @@ class Served:
         if query.dtype != dtype:  # vLLM quantised it for its own kernel
             grouped = query.float().unflatten(1, (self.num_kv_heads, -1))
             query = (grouped * q_scale[:, None, None]).flatten(1, 2).to(dtype)
-        return query, PagedKV(k, v, k_scale, v_scale)
+        return query, PagedKV(kv.k, kv.v, k_scale, v_scale)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from vllm.logger import init_logger
 
-from thresher.gpu.launches import Launch
+from thresher.gpu.launches import Launch, current_stream
 from thresher.integrations.vllm.layer import Served
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
@@ -72,7 +72,7 @@ class Step:
         an earlier one did, and then repeat its launches."""
         key = self._signature, *((t.data_ptr(), t.stride()) for t in (query, cache, out))
         if launches := served.repeats.get(key):
-            stream = torch.cuda.current_stream(out.device).cuda_stream
+            stream = current_stream(out.get_device())
             for launch in launches:
                 launch(stream)
             return

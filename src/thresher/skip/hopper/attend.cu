@@ -10,6 +10,7 @@ constexpr int TILES_PER_STEP = STEP_KEYS / TILE_KEYS;
 // at most BLOCK_ROWS / TILE_KEYS + 1, lie in the first steps.
 constexpr int MASKED_STEPS = BLOCK_ROWS / STEP_KEYS + 1;
 constexpr int Q_BYTES = BLOCK_ROWS * HEAD_DIM * 2, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
+constexpr float MAX_WEIGHT = BF16 ? 0x1p30f : 0x1p15f;
 constexpr int PV_COLUMNS = HEAD_DIM == 64 ? 64 : 128;
 
 struct Params {
@@ -19,6 +20,7 @@ struct Params {
   const int* page_table;
   const int* lists;
   const int* counts;
+  const int* order;
   int* next_item;
   const float* sinks;
   unsigned short* out;
@@ -61,7 +63,7 @@ DEVICE void stream(const Params& p, const Item& item, const TensorMap& map, u32 
   }
 }
 
-// Items go by KV head, so that neighbours share L2, then longest block first.
+// The next item is claimed late, so that it goes to a block that is about to be free.
 DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k_buffers) {
   const int lane = threadIdx.x % 32;
   const int num_blocks = min(*p.num_blocks - p.first_block, p.max_blocks);
@@ -69,10 +71,8 @@ DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k
   for (u32 q_turn = 0, turn = 0;; ++q_turn) {
     Item item = {};
     if (index < num_blocks * p.num_q_heads) {
-      const int block = num_blocks - 1 - index / p.group % num_blocks;
-      item.head = index / (p.group * num_blocks) * p.group + index % p.group;
-      item.block = p.blocks[p.first_block + block];
-      item.list = block * p.num_q_heads + item.head;
+      item.list = p.order[index], item.head = item.list % p.num_q_heads;
+      item.block = p.blocks[p.first_block + item.list / p.num_q_heads];
       const int count = p.counts[item.list];
       item.steps = (count + TILES_PER_STEP - 1) / TILES_PER_STEP;
       item.padding = item.steps * TILES_PER_STEP - count;
@@ -87,16 +87,13 @@ DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k
       shared.block = item.block, shared.head = item.head, shared.list = item.list;
       shared.steps = item.steps, shared.padding = item.padding;
       barrier_expect(full, item.steps ? Q_BYTES : 0);
-      if (item.steps) {
-        UNROLL for (int slab = 0; slab < SLABS; ++slab)
-          copy_box(q_buffers + q_turn % Q_STAGES * Q_BYTES + slab * BLOCK_ROWS * ROW_BYTES, p.q, full,
-                   slab * 64, item.block.token, item.head, 0);
-        index = gridDim.x + atomicAdd(p.next_item, 1);
-      }
+      if (item.steps) UNROLL for (int slab = 0; slab < SLABS; ++slab)
+        copy_box(q_buffers + q_turn % Q_STAGES * Q_BYTES + slab * BLOCK_ROWS * ROW_BYTES, p.q, full,
+                 slab * 64, item.block.token, item.head, 0);
     }
     if (!item.steps) return;
     stream(p, item, p.k, k_buffers, control.k, turn);
-    index = __shfl_sync(ALL_LANES, index, 0);
+    index = gridDim.x + __shfl_sync(ALL_LANES, lane ? 0 : atomicAdd(p.next_item, 1), 0);
   }
 }
 
@@ -136,11 +133,29 @@ struct Rows {
     mma_commit();
   }
 
+  DEVICE void take_scores(const Params& p) {
+    pin(scores);
+    if (SOFTCAP) UNROLL for (int i = 0; i < STEP_KEYS / 2; ++i) scores[i] = tanh_fast(scores[i] * p.scale);
+  }
+
+  // Softmax is exact under any shift, so this keeps `top` as it is and seeks no maximum. It leaves
+  // all else untouched, and says no, if a weight of this warp grew too large for that.
+  DEVICE bool softmax_in_range(const Params& p, u32 (&next)[STEP_KEYS / 4]) {
+    const float scale = SOFTCAP ? p.cap : p.scale, shift[2] = {-top[0] * scale, -top[1] * scale};
+    float part[2];
+    UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i) {
+      const float low = exp2_fast(fmaf(scores[2 * i], scale, shift[i % 2])), high = exp2_fast(fmaf(scores[2 * i + 1], scale, shift[i % 2]));
+      part[i % 2] = i < 2 ? low + high : part[i % 2] + (low + high), next[i] = pack(low, high);
+      asm volatile("" : "+r"(next[i]));
+    }
+    if (!__all_sync(ALL_LANES, part[0] + part[1] < MAX_WEIGHT)) return false;
+    sum[0] += part[0], sum[1] += part[1];
+    return true;
+  }
+
   // `position` is that of the thread's first row; its second is 8 further on.
   template <bool MASKED>
   DEVICE void softmax(const Params& p, const int* tiles, int position) {
-    pin(scores);
-    if (SOFTCAP) UNROLL for (int i = 0; i < STEP_KEYS / 2; ++i) scores[i] = tanh_fast(scores[i] * p.scale);
     const float scale = SOFTCAP ? p.cap : p.scale;
     if (MASKED) UNROLL for (int t = 0; t < TILES_PER_STEP; ++t) {
       const int last = tiles[t] < 0 ? -16 : position - tiles[t] * TILE_KEYS - (int)threadIdx.x % 4 * 2;
@@ -218,6 +233,7 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
     rows.top[0] = rows.top[1] = -INF, rows.sum[0] = rows.sum[1] = 0.f;
     mma_wait<0>();
     control.k.release(turn);
+    rows.take_scores(p);
     rows.softmax<true>(p, item.masked_tiles, position);
     rows.round_weights();
     UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
@@ -235,6 +251,13 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
       rows.start_values(v_buffers + turn % V_STAGES * STEP_BYTES);
       mma_wait<1>();
       control.k.release(turn + 1);
+      rows.take_scores(p);
+      if (u32 next[STEP_KEYS / 4]; !MASKED && rows.softmax_in_range(p, next)) {
+        mma_wait<0>();
+        control.v.release(turn++);
+        UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i) asm volatile("mov.b32 %0, %1;" : "=r"(rows.weights[i]) : "r"(next[i]));
+        return;
+      }
       rows.softmax<MASKED>(p, item.masked_tiles + step * TILES_PER_STEP, position);
       mma_wait<0>();
       control.v.release(turn++);

@@ -1,18 +1,17 @@
 """Hopper's versions of the sampled screen, of attend and of decode in `skip.kernels`."""
 
 import struct
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from thresher.gpu.devices import multiprocessors
 from thresher.gpu.launches import Launch
-from thresher.gpu.runtime import Build, Kernel, addresses, tensor_map
+from thresher.gpu.runtime import Build, addresses, kernel, tensor_map
 from thresher.paging.cache import PAGE_MULTIPLE
 from thresher.policy import rule
 from thresher.skip.kernels.call import Call
-from thresher.skip.kernels.screen import SEGMENT_TILES
+from thresher.skip.kernels.order import sort_items
 from thresher.skip.options import Thresholds
 
 CONTROL_BYTES = 1024
@@ -25,9 +24,9 @@ ATTEND = {
     256: {"STEP_KEYS": 64, "Q_STAGES": 1, "K_STAGES": 2, "V_STAGES": 2},
 }
 SCREEN = {
-    64: {"WARPS": 16, "K_STAGES": 6},
-    128: {"WARPS": 16, "K_STAGES": 4},
-    256: {"WARPS": 8, "K_STAGES": 3},
+    64: {"WARPS": 16, "K_STAGES": 6, "SEGMENT_TILES": 32},
+    128: {"WARPS": 16, "K_STAGES": 4, "SEGMENT_TILES": 64},
+    256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 64},
 }
 DECODE = {
     64: {"WARPS": 4, "BLOCKS_PER_SM": 3},
@@ -41,7 +40,7 @@ def builds(head_dim: int, dtype: torch.dtype, softcap: bool) -> dict[str, Build]
     sizes = "BLOCK_ROWS", "TILE_KEYS", "LOCAL_KEYS", "QUERY_STRIDE", "PROBE_ROWS", "LENGTH_STEP"
     common = {name: getattr(rule, name) for name in sizes}
     common |= {"HEAD_DIM": head_dim, "BF16": dtype is torch.bfloat16, "SOFTCAP": softcap}
-    common |= {"CONTROL_BYTES": CONTROL_BYTES, "SEGMENT_TILES": SEGMENT_TILES}
+    common |= {"CONTROL_BYTES": CONTROL_BYTES}
 
     def build(name: str, defines: dict[str, int], warps: int, buffered_rows: int) -> Build:
         shared_bytes = buffered_rows * head_dim * 2 + CONTROL_BYTES
@@ -53,18 +52,18 @@ def builds(head_dim: int, dtype: torch.dtype, softcap: bool) -> dict[str, Build]
         "attend": build("attend", a, 12, a["Q_STAGES"] * rule.BLOCK_ROWS + keys),
         "screen": build("screen", s, s["WARPS"] + 1, s["K_STAGES"] * 2 * rule.TILE_KEYS),
         "decode": build("decode", d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
+        "listed": build("listed", d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
     }
 
 
-@cache
-def _kernel(name: str, head_dim: int, dtype: torch.dtype, softcap: bool, _device: int) -> Kernel:
-    return Kernel(builds(head_dim, dtype, softcap)[name])
+def _build(name: str, head_dim: int, dtype: torch.dtype, softcap: bool) -> Build:
+    return builds(head_dim, dtype, softcap)[name]
 
 
 def _launch(
     name: str,
     call: Call,
-    blocks_per_sm: int,
+    blocks: int,
     maps: list[bytes],
     tensors: list[Tensor | None],
     strides: tuple[int, ...],
@@ -83,8 +82,8 @@ def _launch(
         call.plan.capacity.max_tiles,
         *call.scoring.base2,
     )
-    kernel = _kernel(name, q.shape[2], q.dtype, bool(call.scoring.softcap), q.get_device())
-    return kernel.launch(blocks_per_sm * multiprocessors(q.device), params)
+    variant = name, q.shape[2], q.dtype, bool(call.scoring.softcap)
+    return kernel(q.get_device(), _build, *variant).launch(blocks, params)
 
 
 def _cache_maps(call: Call) -> list[bytes]:
@@ -95,18 +94,19 @@ def sampled(call: Call, first_block: int) -> Launch:
     plan, maps = call.plan, [tensor_map(call.kv.k, PAGE_MULTIPLE)]
     tensors: list[Tensor | None] = [plan.blocks, plan.probes, plan.num_probes]
     tensors += [call.batch.page_table, plan.next_item, call.q, plan.seeds, plan.weights]
-    return _launch(
-        "screen", call, 1, maps, tensors, call.q.stride()[:2], (first_block, plan.pass_blocks)
-    )
+    blocks, own = multiprocessors(plan.device), (first_block, plan.pass_blocks)
+    return _launch("screen", call, blocks, maps, tensors, call.q.stride()[:2], own)
 
 
-def attend(call: Call, out: Tensor, first_block: int) -> Launch:
+def attend(call: Call, out: Tensor, first_block: int) -> list[Launch]:
     plan, maps = call.plan, [tensor_map(call.q[None], rule.BLOCK_ROWS), *_cache_maps(call)]
     tensors: list[Tensor | None] = [plan.blocks, plan.num_blocks, call.batch.page_table]
-    tensors += [plan.lists, plan.counts, plan.next_item, call.scoring.sinks, out]
-    return _launch(
-        "attend", call, 1, maps, tensors, out.stride()[:2], (first_block, plan.pass_blocks)
-    )
+    tensors += [plan.lists, plan.counts, plan.order, plan.next_item, call.scoring.sinks, out]
+    blocks, own = multiprocessors(plan.device), (first_block, plan.pass_blocks)
+    return [
+        sort_items(call, first_block, blocks),
+        _launch("attend", call, blocks, maps, tensors, out.stride()[:2], own),
+    ]
 
 
 def decode(
@@ -120,11 +120,15 @@ def decode(
     plan, table = call.plan, thresholds.table if thresholds else None
     tensors: list[Tensor | None] = [plan.splits, plan.num_splits, call.batch.page_table, call.q]
     tensors += [plan.partials, plan.arrivals, table, listed]
+    tensors += [None if listed is None else plan.listed_counts]
     tensors += [call.scoring.sinks, counters, weights, out]
+    blocks = DECODE[call.q.shape[2]]["BLOCKS_PER_SM"] * multiprocessors(plan.device)
+    if listed is not None:  # Plan.partials has a slot for each block and each list
+        blocks = min(blocks, plan.target_splits * call.kv.num_kv_heads)
     return _launch(
-        "decode",
+        "decode" if listed is None else "listed",
         call,
-        DECODE[call.q.shape[2]]["BLOCKS_PER_SM"],
+        blocks,
         _cache_maps(call),
         tensors,
         (*call.q.stride()[:2], *out.stride()[:2]),

@@ -22,7 +22,6 @@ def _list(
     lists: tl.tensor,
     counts: tl.tensor,
     counters: tl.tensor,
-    next_item: tl.tensor,
     first_block: tl.tensor,
     num_q_heads: tl.tensor,
     max_tiles: tl.tensor,
@@ -32,8 +31,6 @@ def _list(
     WIDTH: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
-    if (index == 0) & (tl.program_id(1) == 0):
-        tl.store(next_item, 0)
     if first_block + index >= tl.load(num_blocks):
         return
     request, _, num_rows, position = load_block(blocks, first_block + index)
@@ -71,7 +68,6 @@ def make_lists(
     thresholds: Thresholds | None,
     counters: Tensor | None,
 ) -> Launch:
-    """Also rewinds Plan.next_item for the attend kernel that follows."""
     plan, num_q_heads = call.plan, call.num_q_heads
     heads = min(num_q_heads & -num_q_heads, 4)
     return launch_triton(
@@ -86,7 +82,6 @@ def make_lists(
         lists=plan.lists,
         counts=plan.counts,
         counters=counters,
-        next_item=plan.next_item,
         first_block=first_block,
         num_q_heads=num_q_heads,
         max_tiles=plan.capacity.max_tiles,

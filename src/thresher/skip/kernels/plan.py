@@ -215,9 +215,9 @@ class Plan:
 
     def reserve(self, skip_rule: rule.Rule, sketched: bool = False) -> int:
         """Allocates all scratch that `skip_rule` can need and returns its size in bytes."""
-        scratch = [self.weights, self.lists, self.counts, self.partials]
+        scratch = [self.weights, self.lists, self.counts, self.order, self.partials]
         scratch.append(self.maxima if skip_rule is rule.Rule.BLASST else self.seeds)
-        scratch += [self.listed] if sketched else []
+        scratch += [self.listed, self.listed_counts] if sketched else []
         return sum(tensor.nbytes for tensor in scratch)
 
     def _scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -237,6 +237,10 @@ class Plan:
         return self._scratch(self.pass_blocks, self.capacity.num_q_heads, dtype=torch.int32)
 
     @cached_property
+    def order(self) -> Tensor:
+        return self._scratch(self.pass_blocks * self.capacity.num_q_heads, dtype=torch.int32)
+
+    @cached_property
     def seeds(self) -> Tensor:
         return self._scratch(self.max_probes, self.capacity.num_q_heads, rule.PROBE_ROWS)
 
@@ -251,6 +255,11 @@ class Plan:
         """Per decode request and KV head, whether the sketch's screen lists each tile."""
         shape = self.capacity.max_requests, self.capacity.num_kv_heads, self.capacity.max_tiles
         return self._scratch(*shape, dtype=torch.uint8)
+
+    @cached_property
+    def listed_counts(self) -> Tensor:
+        """Per split and KV head: the whole list's length at a request's first split, else 0."""
+        return self._scratch(self.max_splits, self.capacity.num_kv_heads, dtype=torch.int32)
 
     @cached_property
     def maxima(self) -> Tensor:

@@ -9,6 +9,7 @@
 constexpr u32 EXPONENTS = BF16 ? 0x43004300 : 0x64006400;
 constexpr float BIAS = BF16 ? 128.f : 1024.f;
 constexpr int BOXES = TILE_KEYS / BOX;
+constexpr int ARRIVAL_BITS = 12;  // a request has at most 15 splits for each multiprocessor
 
 struct Params {
   const Split* splits;
@@ -19,6 +20,8 @@ struct Params {
   const float* thresholds;
   int* weights;  // may be null
   unsigned char* listed;
+  int* listed_counts;
+  u32* arrivals;
   i64 table_stride, q_token_stride, q_head_stride, page_stride;
   int threshold_rows, max_rows, num_q_heads, group, page_size, max_tiles;
   float scale, cap;  // to base-2 logits: score * scale, or tanh(score * scale) * cap
@@ -70,7 +73,8 @@ struct Rows {
   }
 };
 
-DEVICE void screen_rows(const Params& p, const Split& split, int kv_head, int first_row, float (&seeds)[WARPS][16]) {
+// Returns, in lane 0, how many tiles the warp added to the list.
+DEVICE int screen_rows(const Params& p, const Split& split, int kv_head, int first_row, float (&seeds)[WARPS][16]) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const int* pages = p.page_table + split.request * p.table_stride;
   const int num_tiles = (split.kv_len + TILE_KEYS - 1) / TILE_KEYS;
@@ -120,6 +124,7 @@ DEVICE void screen_rows(const Params& p, const Split& split, int kv_head, int fi
   }
 
   unsigned char* listed = p.listed + ((i64)split.request * (p.num_q_heads / p.group) + kv_head) * p.max_tiles;
+  int added = 0;
   _Pragma("unroll 1") for (int tile = split.first_tile + warp; tile < split.end_tile; tile += WARPS) {
     const unsigned char* later = box_of(tile + 2 * WARPS);
     prefetch(next, tile + WARPS);
@@ -129,15 +134,35 @@ DEVICE void screen_rows(const Params& p, const Split& split, int kv_head, int fi
         atomicMax(p.weights + ((i64)split.request * p.num_q_heads + head[half]) * p.max_tiles + tile,
                   __float_as_int(exp2_fast((half ? best.y : best.x) - seed[half])));
     const bool passes = __any_sync(ALL_LANES, best.x >= floor[0] || (HALVES == 2 && best.y >= floor[1]));
-    if (lane == 0 && (passes || first_row == 0)) listed[tile] = passes;
+    if (lane == 0 && (first_row == 0 || !listed[tile])) listed[tile] = passes, added += passes;
     box = next, next = later;
   }
+  return added;
+}
+
+// One atomic carries both a split's arrival and its count. The last to arrive has the list's length.
+DEVICE void tally(const Params& p, const Split& split, int item, int num_kv_heads, u32 count) {
+  const int kv_head = item % num_kv_heads, first_item = split.first_sibling * num_kv_heads + kv_head;
+  u32* word = p.arrivals + split.request * num_kv_heads + kv_head;
+  const u32 own = count << ARRIVAL_BITS | 1, all = atomicAdd(word, own) + own;
+  if (item != first_item) p.listed_counts[item] = 0;
+  if (all % (1 << ARRIVAL_BITS) == split.siblings) p.listed_counts[first_item] = all >> ARRIVAL_BITS, *word = 0;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) vote(const __grid_constant__ Params p) {
   __shared__ float seeds[WARPS][16];
+  __shared__ int counts[WARPS];
   const int num_kv_heads = p.num_q_heads / p.group, items = *p.num_splits * num_kv_heads;
-  _Pragma("unroll 1") for (int item = blockIdx.x; item < items; item += gridDim.x)
+  _Pragma("unroll 1") for (int item = blockIdx.x; item < items; item += gridDim.x) {
+    const Split split = p.splits[item / num_kv_heads];
+    int count = 0;
     _Pragma("unroll 1") for (int first_row = 0; first_row < p.group * p.max_rows; first_row += 8 * HALVES)
-      screen_rows(p, p.splits[item / num_kv_heads], item % num_kv_heads, first_row, seeds);
+      count += screen_rows(p, split, item % num_kv_heads, first_row, seeds);
+    if (threadIdx.x % 32 == 0) counts[threadIdx.x / 32] = count;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      UNROLL for (int w = 1; w < WARPS; ++w) count += counts[w];
+      tally(p, split, item, num_kv_heads, count);
+    }
+  }
 }
