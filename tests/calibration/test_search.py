@@ -11,6 +11,7 @@ import thresher
 from thresher.calibration import allocate
 from thresher.calibration.calibrate import calibrate, recall_holds
 from thresher.calibration.corpus import build_corpus
+from thresher.calibration.engine import NO_EXTRAS
 from thresher.calibration.search import fit_scale
 from thresher.calibration.thresholds import LOG2_GRID, kept_tiles, squared_errors
 from thresher.integrations.tokenizer import HubTokenizer
@@ -73,8 +74,8 @@ def test_thresholds_tighten_until_harder_held_out_text_is_within_budget(model_fo
     held_out_runs = []
 
     class Harder(TransformersEngine):
-        def run(self, sample, policy=None, collect=None):
-            (report,) = super().run(sample, policy, collect)
+        def run(self, sample, policy=None, extras=NO_EXTRAS):
+            (report,) = super().run(sample, policy, extras)
             if policy and sample in corpus.held_out:
                 held_out_runs.append(policy.bands[0].chosen[Phase.PREFILL])
                 report["kl"] = [3 * kl for kl in report["kl"]]
@@ -83,6 +84,31 @@ def test_thresholds_tighten_until_harder_held_out_text_is_within_budget(model_fo
     policy = calibrate(Harder(config), corpus, Record("tiny", config.attention, Goal(5e-4)))
     assert 0 < policy.record.quality[0].kl_bound <= 5e-4
     assert 0 < policy.bands[0].chosen[Phase.PREFILL] == held_out_runs[-1] < held_out_runs[0]
+
+
+@pytest.mark.parametrize("faster", [8, 16])
+def test_the_stride_that_is_faster_at_the_same_error_is_verified_and_kept(model_folder, faster):
+    config = load_config(str(model_folder))
+    corpus = build_corpus(HubTokenizer(config.name), None, 1024, 16, 1)
+    timed, verified = {}, set()
+
+    class Biased(TransformersEngine):
+        def run(self, sample, policy=None, extras=NO_EXTRAS):
+            (report,) = super().run(sample, policy, extras)
+            if extras.timed:
+                assert report["ms"] > 0
+                timed[policy.query_stride] = policy.bands[0]
+                report["ms"] += 1e6 * (policy.query_stride != faster)
+            elif policy and sample in corpus.held_out:
+                verified.add(policy.query_stride)
+            return [report]
+
+    record = Record("tiny", config.attention, Goal(5e-4))
+    policy = calibrate(Biased(config), corpus, record, strides=(8, 16), rounds=2)
+    assert verified == {faster}
+    assert checkpoint.parse(policy.to_json(), "it").query_stride == faster
+    assert timed[16].error == pytest.approx(timed[8].error)
+    assert timed[16].chosen[Phase.PREFILL] != timed[8].chosen[Phase.PREFILL]
 
 
 @pytest.mark.parametrize(("lost", "gained", "holds"), [(2, 0, True), (9, 6, True), (6, 0, False)])

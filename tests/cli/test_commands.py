@@ -238,6 +238,8 @@ def test_bench_charts_speed_against_kl(
         ("serve MODEL --calibration CALIBRATION --attention_backend FLASHINFER", "leave out"),
         ("serve MODEL --calibration CALIBRATION --max-kl 0", "positive number"),
         ("serve MODEL --calibration CALIBRATION --decode-screen int2", "--decode-screen"),
+        ("calibrate MODEL --query-stride 4", "8 or 16"),
+        ("calibrate MODEL --query-stride 16 --rule blasst", "screened rule"),
         ("bench --serve", "need a MODEL"),
         ("bench dsa --length 4096", "need a MODEL"),
         ("bench MODEL --calibration CALIBRATION --chart nowhere/a.svg", "no folder"),

@@ -21,6 +21,7 @@ from thresher.dsa.synthetic import Source
 from thresher.perf.cases import planted
 from thresher.policy.rule import Rule
 from thresher.skip import device
+from thresher.skip.kernels.order import sort_items
 from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
 from thresher.skip.stats import TileStats
 
@@ -39,6 +40,8 @@ def skip_softmax(head_dim):
     thresholds = Thresholds(torch.zeros(1, 32))
     for skipping in (Skipping(), *(Skipping(rule, thresholds, thresholds) for rule in Rule)):
         device.attend(call, torch.empty_like(problem.q), skipping, TileStats())
+    if head_dim == "64":
+        sort_items(call, 0, 132)
 
 
 def dsa():

@@ -28,7 +28,7 @@ def check_build(build, capability):
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, False), (torch.float16, True)])
 def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype, softcap):
-    for build in launch.builds(head_dim, dtype, softcap).values():
+    for build in launch.builds(head_dim, dtype, softcap, 8 if softcap else 16).values():
         check_build(build, 90)
 
 
@@ -53,7 +53,7 @@ def test_dsa_cuda_kernels_fit(capability):
     ("capability", "family", "count"),
     [
         (80, "skip 128", 7),
-        (90, "skip 64", 7),
+        (90, "skip 64", 8),
         (120, "skip 128", 7),
         (120, "skip 256", 7),
         *((capability, "dsa", 9) for capability in SHARED_BYTES),

@@ -1,11 +1,13 @@
 """The parts of the vLLM integration that need no vLLM."""
 
 import asyncio
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from thresher.integrations.vllm import compat, metrics, routing
+from thresher.integrations.vllm import compat, metrics, routing, serve
+from thresher.models.config import ModelConfig
 from thresher.policy import checkpoint
 from thresher.skip.options import NEVER
 
@@ -29,6 +31,27 @@ def test_requests_are_taken_only_where_skipping_pays(calibration_file):
     assert choose(routing.HOPPER, heads=4).min_prefill_rows == 2048
     assert choose(routing.HOPPER, drafts=3).max_decode_rows == 4
     assert choose(routing.HOPPER, drafts=4).max_decode_rows == 1
+    policy = replace(policy, query_stride=16)
+    assert choose(routing.HOPPER).query_stride == 16
+
+
+@pytest.mark.parametrize(
+    ("hidden", "flags", "added"),
+    [
+        (1024, "--max-num-seqs 4 --config-format hf", True),
+        (2048, "", False),
+        (1024, "--max_cudagraph_capture_size=512", False),
+        (1024, "--cudagraph-capture-sizes 1 2", False),
+        (1024, "-cc.mode=0", False),
+        (1024, "-O1", False),
+        (1024, "--speculative-config.method ngram", False),
+        (1024, "--config flags.yaml", False),
+    ],
+)
+def test_a_narrow_model_gets_graphs_for_chunks_unless_the_user_chose(hidden, flags, added):
+    command = serve.with_graphs(ModelConfig("a", {"hidden_size": hidden}), given := flags.split())
+    assert command[: len(given)] == given
+    assert command[len(given) :][-1:] == ["8192"] * added
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/v1/models"])

@@ -29,22 +29,21 @@ def new_plan(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "heads", "kv_heads", "head_dim", "length", "tokens", "requests", "padded"),
+    ("gpu", "heads", "kv_heads", "head_dim", "length", "tokens", "requests"),
     [
-        ("H100", 32, 8, 128, 131072, 8192, 1024, 512),
-        ("H200", 64, 4, 64, 1 << 20, 16384, 20, 40),
-        ("H100", 8, 1, 256, 4001, 300, 3, 4),
-        ("L4", 28, 4, 128, 32768, 2048, 130, 256),
+        ("H100", 32, 8, 128, 131072, 8192, 1024),
+        ("H200", 64, 4, 64, 1 << 20, 16384, 20),
+        ("H100", 8, 1, 256, 4001, 300, 3),
+        ("L4", 28, 4, 128, 32768, 2048, 130),
     ],
 )
 def test_the_workspace_is_what_the_backend_reserves(
-    planned, new_plan, monkeypatch, gpu, heads, kv_heads, head_dim, length, tokens, requests, padded
+    planned, new_plan, monkeypatch, gpu, heads, kv_heads, head_dim, length, tokens, requests
 ):
     monkeypatch.setattr(device, "multiprocessors", lambda _: 132)
     monkeypatch.setattr(device, "is_hopper", lambda _: gpu.startswith("H"))
     engine = Bag(
         scheduler_config=Bag(max_num_seqs=requests, max_num_batched_tokens=tokens),
-        compilation_config=Bag(max_cudagraph_capture_size=padded),
         model_config=Bag(max_model_len=length),
     )
     served = Bag(num_q_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim)
@@ -57,6 +56,14 @@ def test_the_workspace_is_what_the_backend_reserves(
     ours = planned(config | {"sparse_attention_config": SCALE_FACTORS}, gpu=gpu, **flags)
     assert (stock.workspace_bytes, ours.workspace_bytes) == (0, reserved)
     assert stock.kv_cache_bytes - ours.kv_cache_bytes == reserved
+
+
+@pytest.mark.parametrize(("hidden", "more"), [(1024, True), (1152, False)])
+def test_a_narrow_model_s_graphs_for_whole_chunks_are_counted(planned, hidden, more):
+    config = dense(2, hidden, 8, 2, 4096, head_dim=64)
+    stock, ours = planned(config), planned(config | {"sparse_attention_config": SCALE_FACTORS})
+    assert (ours.graphs_bytes > stock.graphs_bytes + (300 << 20)) == more
+    assert more or ours.graphs_bytes == stock.graphs_bytes
 
 
 def test_a_calibration_must_be_the_models_and_makes_the_command_ours(planned):

@@ -95,11 +95,13 @@ def test_planted_tiles_are_skipped(options, rule, kernels):
     assert oracles.row_error(out, oracles.dense(problem)) < 1.5 * torch.finfo(out.dtype).eps
 
 
-@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize(
+    ("rule", "stride"), [(Rule.SCREENED, 8), (Rule.SCREENED, 16), (Rule.BLASST, 8)]
+)
 @pytest.mark.parametrize("options", SHAPES)
-def test_weights_and_lists_match_but_for_ties(options, rule, kernels):
+def test_weights_and_lists_match_but_for_ties(options, rule, stride, kernels):
     problem = planted(**options, device=DEVICE, seed=1)
-    call = make_call(problem, Scoring(0.4))
+    call = make_call(problem, Scoring(0.4), Routing(query_stride=stride))
     weights = device.screen(call, rule)
     expected = reference.screen(
         problem.q,
@@ -107,7 +109,7 @@ def test_weights_and_lists_match_but_for_ties(options, rule, kernels):
         problem.batch,
         rule=rule,
         scoring=call.scoring,
-        routing=Routing(),
+        routing=call.plan.routing,
         max_tiles=call.plan.capacity.max_tiles,
     )
     for phase in Phase:
@@ -171,10 +173,11 @@ def test_thresholds_follow_head_and_length(per_key, kernels):
     assert 0 < stats.sparsity < 0.4
 
 
-def test_a_batch_larger_than_the_scratch_goes_in_passes(monkeypatch, kernels):
+@pytest.mark.parametrize("stride", [8, 16])
+def test_a_batch_larger_than_the_scratch_goes_in_passes(monkeypatch, stride, kernels):
     monkeypatch.setattr(plan, "PREFILL_SCRATCH_BYTES", 1000)
     problem = planted([(390, 900), (140, 600)], sparsity=0.7, **SMALL, device=DEVICE)
-    call = make_call(problem)
+    call = make_call(problem, routing=Routing(query_stride=stride))
     assert call.plan.pass_blocks == 1
     assert_matches_reference(call, skipping_at(Rule.SCREENED, 4))
 

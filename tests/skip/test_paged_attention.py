@@ -100,6 +100,14 @@ def test_a_needle_is_found_by_any_of_the_last_queries_and_by_every_eighth(query,
     assert (oracles.row_error(out, oracles.dense(problem, scale=1.0)) < 1e-4) == found
 
 
+def test_a_promise_of_one_token_changes_nothing_for_requests_that_keep_it():
+    problem = planted([(1, 700), (5, 600), (1, 900)], sparsity=0.6, **SMALL)
+    expected, _ = run(problem)
+    assert torch.equal(run(problem, max_q_len=5)[0], expected)
+    expected[1:6] = 0
+    assert torch.equal(run(problem, max_q_len=1)[0], expected)
+
+
 def test_thresholds_by_head_and_by_phase():
     problem = planted([(300, 2000), (1, 2000)], sparsity=0.75, **SMALL)
     both = run(problem)[1]

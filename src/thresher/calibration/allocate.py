@@ -26,12 +26,12 @@ class Table(NamedTuple):
 
 
 def gather(
-    ranks: Sequence[list[dict[str, Any]]], shape: AttentionShape
+    ranks: Sequence[list[dict[str, Any]]], shape: AttentionShape, stride: int
 ) -> dict[tuple[int, Phase], Table]:
     """Puts the ranks' layers and heads together, by length and phase."""
     tables: dict[tuple[int, Phase], Table] = {}
-    for part in (part for rank in ranks for part in rank):
-        key = part["length"], Phase(part["phase"])
+    for part in (part for rank in ranks for part in rank if part["stride"] in (None, stride)):
+        key = part["length"], Phase.PREFILL if part["stride"] else Phase.DECODE
         if key not in tables:
             tables[key] = Table(*np.zeros((2, shape.num_layers, shape.num_q_heads, len(LOG2_GRID))))
         heads = slice(part["first_head"], part["first_head"] + len(part["kept"]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from thresher.calibration import allocate
 from thresher.calibration.corpus import Corpus
-from thresher.calibration.engine import Engine, Track, untracked
+from thresher.calibration.engine import Engine, Extras, Track, untracked
 from thresher.calibration.measure import summarise
 from thresher.calibration.samples import Sample
 from thresher.calibration.search import BlasstSearch, ScreenedSearch
@@ -16,10 +16,11 @@ from thresher.errors import ThresherError
 from thresher.policy.calibration import KL_AIM
 from thresher.policy.checkpoint import Policy
 from thresher.policy.record import Quality, Record
-from thresher.policy.rule import Phase, Rule
+from thresher.policy.rule import DEFAULT_STRIDE, Phase, Rule
 
 MAX_RECALL_LOSS = 0.03
 MAX_TIGHTENINGS = 7
+TIMED_TEXTS = 2
 SPARSITY_TOLERANCE = 0.02
 OUT_OF_REACH = 0.05
 """A shortfall of more than this is no mere difference between texts."""
@@ -61,6 +62,21 @@ def _misses(quality: Sequence[Quality], target: float, phases: Sequence[Phase]) 
     return notes
 
 
+def _fastest(
+    engine: Engine, searches: Sequence[ScreenedSearch], samples: Sequence[Sample], track: Track
+) -> ScreenedSearch:
+    """Of the first search as it stands, and the others at its error."""
+    for other in searches[1:]:
+        other.follow(searches[0].policy)
+    ms = dict.fromkeys(searches, 0.0)
+    for sample in track(samples, "Timing each query stride"):
+        for search in searches:
+            ms[search] += sum(
+                r["ms"] for r in engine.run(sample, search.policy, Extras(timed=True))
+            )
+    return min(searches, key=ms.__getitem__)
+
+
 def calibrate(
     engine: Engine,
     corpus: Corpus,
@@ -68,18 +84,25 @@ def calibrate(
     *,
     rule: Rule = Rule.SCREENED,
     fit_logspace: bool = False,
+    strides: Sequence[int] = (DEFAULT_STRIDE,),
     rounds: int = 3,
     track: Track = untracked,
 ) -> Policy:
-    """Meets `record.goal` with up to `rounds` of tuning, and returns the verified policy."""
+    """Meets `record.goal` with up to `rounds` of tuning, and returns the verified policy.
+
+    Under a KL budget it takes the fastest of the query `strides`, and else the first.
+    """
     for sample in track([s for s in corpus.tuning if s.positions], "Measuring heads"):
-        engine.run(sample, collect=rule)
-    tables = allocate.gather(engine.collected(), record.shape)
-    search = (
-        ScreenedSearch(record, tables, engine.decode_screen)
+        engine.run(sample, extras=Extras(rule, strides))
+    ranks = engine.collected()
+    by_stride = {stride: allocate.gather(ranks, record.shape, stride) for stride in strides}
+    tables = by_stride[strides[0]]
+    rivals = [
+        ScreenedSearch(record, own, engine.decode_screen, stride)
+        for stride, own in by_stride.items()
         if rule is Rule.SCREENED
-        else BlasstSearch(record, tables, fit_logspace)
-    )
+    ]
+    search = rivals[0] if rivals else BlasstSearch(record, tables, fit_logspace)
 
     def measure(samples: Sequence[Sample], description: str) -> tuple[Quality, ...]:
         runs = ((s, engine.run(s, search.policy)) for s in track(samples, description))
@@ -99,7 +122,9 @@ def calibrate(
             break
         factors = np.clip([KL_AIM * max_kl / max(row.kl, 1e-12) for row in quality], 0.02, 8)
         search.scale_kl(factors.tolist())
-        if np.abs(np.log(factors)).max() < 0.15:
+        if number == 1 and len(rivals) > 1:
+            search = _fastest(engine, rivals, corpus.tuning[:TIMED_TEXTS], track)
+        elif np.abs(np.log(factors)).max() < 0.15:
             break
 
     engine.forget()

@@ -1,7 +1,7 @@
 """Tallies, during dense passes, what each head would keep and lose at each threshold."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from thresher.calibration.thresholds import kept_tiles, squared_errors
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.calibration import MEASURED_FROM
-from thresher.policy.rule import BLOCK_ROWS, Phase, Rule
+from thresher.policy.rule import BLOCK_ROWS, DEFAULT_STRIDE, Phase, Rule
 from thresher.skip import attention
 from thresher.skip.options import Routing, Scoring
 
@@ -27,7 +27,10 @@ PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "wo")
 
 @dataclass
 class Tally:
-    """Sums for one layer, length and phase. `kept` and `error` become `[heads, thresholds]`."""
+    """Sums for one layer and length, and for prefill's query stride or, under None, for decode.
+
+    `kept` and `error` become `[heads, thresholds]`.
+    """
 
     kept: Any = 0
     error: Any = 0
@@ -37,7 +40,8 @@ class Tally:
 class Collector:
     def __init__(self) -> None:
         self.rule: Rule | None = None  # set during a pass that collects
-        self._tallies: dict[tuple[Layer, int, Phase], Tally] = defaultdict(Tally)
+        self.strides: Sequence[int] = (DEFAULT_STRIDE,)  # prefill is tallied under each
+        self._tallies: dict[tuple[Layer, int, int | None], Tally] = defaultdict(Tally)
         self._projections: dict[int, Callable[[Tensor], Tensor]] = {}
         self._grams: dict[int, Tensor] = {}
         self._norms: Tensor | None = None
@@ -86,44 +90,46 @@ class Collector:
         # Under the `screened` rule a KV head's decode queries vote together.
         group = q.shape[1] // kv.num_kv_heads if rule is Rule.SCREENED else 1
 
-        def screen(q: Tensor, batch: RaggedBatch) -> tuple[Tensor, Tensor]:
-            weights = attention.screen(q, kv, batch, rule=rule, scoring=scoring, routing=Routing())
+        def screen(q: Tensor, batch: RaggedBatch, routing: Routing) -> tuple[Tensor, Tensor]:
+            weights = attention.screen(q, kv, batch, rule=rule, scoring=scoring, routing=routing)
             votes = weights[Phase.DECODE].unflatten(1, (-1, group)).amax(2)
             return weights[Phase.PREFILL], votes.repeat_interleave(group, 1)
 
-        def count(phase: Phase, weights: Tensor) -> None:
-            self._tallies[layer, window.length, phase].kept += kept_tiles(
+        def count(stride: int | None, weights: Tensor) -> None:
+            self._tallies[layer, window.length, stride].kept += kept_tiles(
                 weights[..., :: rule.tile_span]
             )
 
         k, v = kv.gather(segment.pages, segment.end)
 
-        def weigh(phase: Phase, span: range, here: range, weights: Tensor, height: int) -> None:
+        def weigh(stride: int | None, span: range, here: range, weights: Tensor) -> None:
             """Adds the errors of some queries in `span`; `weights` are of the blocks in `here`."""
             wanted = np.unique(np.linspace(span.start, span.stop - 1, ERROR_ROWS).astype(int))
             positions = torch.tensor([p for p in wanted.tolist() if p in here], device=q.device)
             if not len(positions):
                 return
+            height = BLOCK_ROWS if stride else 1
             own, weights = positions - segment.start, weights[(positions - here.start) // height]
             gram, norms = (
                 self._gram(layer, q),
                 None if self._norms is None else self._norms[rows][own],
             )
             error = squared_errors(q[own], positions, weights, k, v, scoring, gram, norms)
-            if phase is Phase.DECODE:
+            if stride is None:
                 error = error.unflatten(0, (-1, group)).mean(1).repeat_interleave(group, 0)
-            tally = self._tallies[layer, window.length, phase]
+            tally = self._tallies[layer, window.length, stride]
             tally.error, tally.rows = tally.error + error.double(), tally.rows + len(own)
 
-        blocks, steps = screen(q, segment.batch)
-        if len(blocks):  # a lone prefill token is screened as a decode step, as in serving
-            count(Phase.PREFILL, blocks)
-            span = range(int(window.decode_start * MEASURED_FROM), window.decode_start)
-            weigh(Phase.PREFILL, span, range(segment.start, segment.middle), blocks, BLOCK_ROWS)
+        for stride in self.strides:
+            blocks, steps = screen(q, segment.batch, Routing(query_stride=stride))
+            if len(blocks):  # a lone prefill token is screened as a decode step, as in serving
+                count(stride, blocks)
+                span = range(int(window.decode_start * MEASURED_FROM), window.decode_start)
+                weigh(stride, span, range(segment.start, segment.middle), blocks)
         span = range(window.decode_start, window.length)
-        weigh(Phase.DECODE, span, range(segment.middle, segment.end), steps[1:], 1)
+        weigh(None, span, range(segment.middle, segment.end), steps[1:])
         if segment.counted:
-            count(Phase.DECODE, screen(q[segment.counted[0]], segment.counted[1])[1])
+            count(None, screen(q[segment.counted[0]], segment.counted[1], Routing())[1])
 
     def collected(self) -> list[dict[str, Any]]:
         """Hands over the tallies. `kept` and `error` are `[heads][thresholds]`."""
@@ -133,10 +139,10 @@ class Collector:
                 "layer": layer.index,
                 "first_head": layer.heads.start,
                 "length": length,
-                "phase": phase.value,
+                "stride": stride,
                 "kept": tally.kept.tolist(),
                 "error": (tally.error / tally.rows).tolist(),
             }
-            for (layer, length, phase), tally in tallies.items()
+            for (layer, length, stride), tally in tallies.items()
             if tally.rows
         ]

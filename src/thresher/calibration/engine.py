@@ -1,13 +1,26 @@
 """What calibration needs from an engine and a tokenizer."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from thresher.calibration.samples import Sample
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import DecodeScreen, Rule
+from thresher.policy.rule import DEFAULT_STRIDE, DecodeScreen, Rule
 
 Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a pass measures besides quality."""
+
+    collect: Rule | None = None  # a dense pass feeds the collector, under this rule...
+    strides: Sequence[int] = (DEFAULT_STRIDE,)  # ...and each of these
+    timed: bool = False  # a pass with a policy reports the "ms" that its attention took
+
+
+NO_EXTRAS = Extras()
 
 
 class Engine(Protocol):
@@ -16,7 +29,7 @@ class Engine(Protocol):
     decode_screen: DecodeScreen  # that `run` weighs by
 
     def run(
-        self, sample: Sample, policy: Policy | None = None, collect: Rule | None = None
+        self, sample: Sample, policy: Policy | None = None, extras: Extras = NO_EXTRAS
     ) -> list[dict[str, Any]]:
         """One pass over `sample`, between `Recorder.begin` and `Recorder.finish`."""
 

@@ -1,13 +1,16 @@
 """Runs in an engine's worker: replays a sample's phases and compares logits with dense ones."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thresher.calibration.collector import Collector
+from thresher.calibration.engine import Extras
 from thresher.calibration.replay import Layer, Segment, segments
 from thresher.calibration.samples import Sample
+from thresher.gpu.stopwatch import Stopwatch
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
@@ -27,9 +30,11 @@ class Recorder:
         self.active, self.collector = False, Collector()
         self._references: dict[int, list[Tensor]] = {}
 
-    def begin(self, sample: Sample, policy: Policy | None, collect: Rule | None) -> None:
-        """`collect` makes a dense pass also feed the collector, under that rule."""
-        self.active, self.collector.rule = True, collect
+    def begin(self, sample: Sample, policy: Policy | None, extras: Extras) -> None:
+        self.active, self.collector.strides = True, extras.strides
+        self.collector.rule = Rule(extras.collect) if extras.collect else None
+        self._stopwatch = Stopwatch() if extras.timed else None
+        self._skipping: dict[Layer, Skipping] = {}
         self._sample, self._policy = sample, policy
         self._skips = policy is not None and any(policy.min_length(phase) for phase in Phase)
         self._positions = torch.tensor(sample.positions, dtype=torch.long)
@@ -60,25 +65,21 @@ class Recorder:
             for segment, rows in parts:
                 self.collector.measure(layer, segment, rows, q[rows], kv, scoring)
             return False
-        skipping = Skipping.from_policy(
-            self._policy, layer.index, layer.name, layer.heads, len(self._sample.tokens), q.device
-        )
+        if layer not in self._skipping:
+            where = layer.index, layer.name, layer.heads, len(self._sample.tokens), q.device
+            self._skipping[layer] = Skipping.from_policy(self._policy, *where)
+        skipping, routing = self._skipping[layer], Routing(query_stride=self._policy.query_stride)
 
         def run(q: Tensor, batch: RaggedBatch, out: Tensor, stats: TileStats) -> None:
             attention.attend(
-                q,
-                kv,
-                batch,
-                out,
-                skipping=skipping,
-                scoring=scoring,
-                routing=Routing(),
-                stats=stats,
+                q, kv, batch, out, skipping=skipping, scoring=scoring, routing=routing, stats=stats
             )
 
         for segment, rows in parts:
             stats = self._stats[segment.window.length]
-            run(q[rows], segment.batch, out[rows], stats[Phase.PREFILL])
+            batch = segment.batch
+            with self._stopwatch.running(q.device) if self._stopwatch else nullcontext():
+                run(q[rows], batch, out[rows], stats[Phase.PREFILL])
             if segment.counted:
                 steps = q[rows][segment.counted[0]]
                 run(steps, segment.counted[1], torch.empty_like(steps), stats[Phase.DECODE])
@@ -96,6 +97,8 @@ class Recorder:
         self.active, self.collector.rule = False, None
         tiles = [[stats[phase].tiles(phase) for phase in Phase] for stats in self._stats.values()]
         report: dict[str, Any] = {"tiles": tiles}
+        if self._stopwatch:
+            report["ms"] = self._stopwatch.ms()
         if self._logits:  # only some ranks have any
             logits, self._logits, key = self._logits, [], hash(tuple(self._sample.tokens))
             if self._policy is None:

@@ -31,7 +31,7 @@ def _sparsities(row: Quality) -> dict[Phase, float]:
 class ScreenedSearch:
     """Each length has a level of its own: the error that its heads share."""
 
-    def __init__(self, record: Record, tables: Tables, screen: DecodeScreen) -> None:
+    def __init__(self, record: Record, tables: Tables, screen: DecodeScreen, stride: int) -> None:
         bands = []
         for length in sorted({length for length, _ in tables}):
             phases = [phase for phase in Phase if (length, phase) in tables]
@@ -39,7 +39,13 @@ class ScreenedSearch:
             first = curves[Phase.PREFILL]
             error = first.error_at(min(FIRST_SPARSITY, 0.8 * first.reach))
             bands.append(Band(length, curves, {}).at_error(error))
-        self.policy = Calibration(record, tuple(bands), screen)
+        self.policy = Calibration(record, tuple(bands), screen, stride)
+
+    def follow(self, other: Calibration) -> None:
+        """Moves to the error of another stride's policy, which gives about the same KL."""
+        pairs = zip(self.policy.bands, other.bands, strict=True)
+        bands = tuple(replace(own, tried=band.tried).at_error(band.error) for own, band in pairs)
+        self.policy = replace(self.policy, bands=bands)
 
     def note(self, quality: Sequence[Quality]) -> None:
         """Keeps what the present policy measured, for other budgets to be read off later."""

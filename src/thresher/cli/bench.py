@@ -14,7 +14,7 @@ from thresher.errors import ThresherError
 from thresher.files import check_writable, write_text
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import Options
-from thresher.integrations.vllm.serve import stock_server, thresher_server
+from thresher.integrations.vllm.serve import stock_server, thresher_server, with_graphs
 from thresher.models.config import ModelConfig, load_config
 from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
@@ -84,7 +84,8 @@ def _served(
     cache_bytes = int(1.25 * requests * max_len * token_bytes)
     flags = [
         *("--max-model-len", str(max_len), "--kv-cache-memory-bytes", str(cache_bytes)),
-        *("--gpu-memory-utilization", str(SERVER_MEMORY_SHARE), *flags),
+        *("--gpu-memory-utilization", str(SERVER_MEMORY_SHARE)),
+        *with_graphs(config, flags),  # they speed up stock vLLM too
     ]
     with (
         Server(*thresher_server(config.name, flags, settings)) as ours,

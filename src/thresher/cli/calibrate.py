@@ -16,7 +16,7 @@ from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.modelopt import ScaleFactors
 from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
-from thresher.policy.rule import DecodeScreen, Rule
+from thresher.policy.rule import DEFAULT_STRIDE, QUERY_STRIDES, DecodeScreen, Rule
 
 
 def command(
@@ -40,6 +40,10 @@ def command(
         bool, typer.Option("--fit-logspace", help="Fit blasst's a and b to logarithms.")
     ] = False,
     decode_screen: options.DecodeScreenFlag = None,
+    query_stride: Annotated[
+        int | None,
+        typer.Option(help="Weigh tiles by every 8th or 16th query. By default, the faster."),
+    ] = None,
     dtype: options.DtypeFlag = Dtype.AUTO,
     trust_remote_code: options.TrustRemoteCode = False,
     engine: engines.EngineFlag = engines.EngineName.AUTO,
@@ -59,6 +63,8 @@ def command(
     screen = decode_screen or DecodeScreen.EXACT
     if rule is Rule.BLASST:
         ScaleFactors({}).with_screen(screen)
+    if query_stride is not None and (query_stride not in QUERY_STRIDES or rule is Rule.BLASST):
+        raise ThresherError(f"--query-stride is 8 or 16, for the screened rule; got {query_stride}")
     prompts = read_prompts(prompts_file) if prompts_file else None
     check_writable(out)
     page = out.with_suffix(".html")
@@ -86,6 +92,7 @@ def command(
     gpu, tokenizer = engines.on_gpu(), engines.load_tokenizer(model, trust_remote_code)
     max_len = max_model_len or engines.default_length(config)
     shifts = 4 if gpu and goal.max_kl is None else 0
+    by_time = gpu and goal.max_kl and rule is Rule.SCREENED and not query_stride
     count = texts or engines.default_texts(goal)
     corpus = build_corpus(tokenizer, prompts, max_len, decode_tokens, count, shifts)
     if corpus.lengths[-1] < max_len:
@@ -101,6 +108,7 @@ def command(
             record,
             rule=rule,
             fit_logspace=fit_logspace,
+            strides=QUERY_STRIDES if by_time else (query_stride or DEFAULT_STRIDE,),
             rounds=3 if gpu else 2,
             track=output.track,
         )

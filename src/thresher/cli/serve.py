@@ -7,7 +7,12 @@ import typer
 from thresher.cli import options, output
 from thresher.errors import ThresherError
 from thresher.integrations.vllm.options import Options
-from thresher.integrations.vllm.serve import backend_flag, stock_server, thresher_server
+from thresher.integrations.vllm.serve import (
+    backend_flag,
+    stock_server,
+    thresher_server,
+    with_graphs,
+)
 from thresher.models.config import load_config
 
 DSA_MODELS = "deepseek_v32", "glm_moe_dsa"
@@ -41,5 +46,5 @@ def command(
         path = str(calibration.absolute()) if calibration else None
         settings = Options(path, max_kl, target_sparse_ratio, decode_screen=decode_screen)
         settings.policy(config)  # bad input fails here, not minutes later in a worker
-        arguments, environment = thresher_server(model, context.args, settings)
+        arguments, environment = thresher_server(model, with_graphs(config, context.args), settings)
     os.execve(arguments[0], arguments, environment)

@@ -213,7 +213,12 @@ def attention_forward(
         tapped = state.tap is not None and state.tap(layer, q, kv, scoring, out)
         return out[None] if tapped else dense(), None
     skipping = state.skipping(policy, layer, kv_len, q.device)
-    routing = Routing(min_prefill_len=min_length, min_decode_len=min_length)
+    routing = Routing(
+        min_prefill_rows=NEVER if q_len == 1 else 0,
+        min_prefill_len=min_length,
+        min_decode_len=min_length,
+        query_stride=policy.query_stride,
+    )
     attention.attend(
         q, kv, batch, out, skipping=skipping, scoring=scoring, routing=routing, stats=state.stats
     )

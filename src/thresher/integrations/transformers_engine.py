@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from thresher.calibration.engine import NO_EXTRAS, Extras
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.replay import Layer
 from thresher.calibration.samples import Sample
@@ -18,7 +19,7 @@ from thresher.integrations.transformers import NAME, Tap, attach, attention_modu
 from thresher.models.config import ModelConfig
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, DecodeScreen, Rule
+from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, DecodeScreen
 from thresher.skip.attention import sketched
 from thresher.skip.options import Scoring
 
@@ -80,13 +81,13 @@ class TransformersEngine:
         return self.model(ids, use_cache=False, logits_to_keep=rows).logits[0]
 
     def run(
-        self, sample: Sample, policy: Policy | None = None, collect: Rule | None = None
+        self, sample: Sample, policy: Policy | None = None, extras: Extras = NO_EXTRAS
     ) -> list[dict[str, Any]]:
         def replay(layer: Layer, q: Tensor, kv: PagedKV, scoring: Scoring, out: Tensor) -> bool:
             kv = sketched(kv) if self.decode_screen is DecodeScreen.INT4 else kv
             return self._recorder.attend(layer, q, kv, self._page, 0, scoring, out)
 
-        self._recorder.begin(sample, policy, collect)
+        self._recorder.begin(sample, policy, extras)
         rows = self._recorder.wanted(0, len(sample.tokens)).to(self.model.device)
         logits = self.tap(sample.tokens, replay, rows if len(rows) else 1)
         if len(rows):

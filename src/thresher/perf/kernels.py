@@ -16,7 +16,7 @@ from thresher.perf.timing import graphed, median_ms
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import BLOCK_ROWS, DecodeScreen, Phase
 from thresher.skip import attention, reference
-from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
+from thresher.skip.options import NEVER, Routing, Scoring, Skipping, Thresholds
 from thresher.skip.stats import TileStats
 
 TOLERANCE = 0.02
@@ -113,12 +113,15 @@ def _planted(
                 out,
                 skipping=skipping,
                 scoring=scoring,
-                routing=Routing(),
+                routing=Routing(min_prefill_rows=NEVER),
                 stats=stats,
             )
             return out
         return attention.paged_attention(
-            *problem.tensors, threshold=1e-3 if sparsity else None, stats=stats
+            *problem.tensors,
+            threshold=1e-3 if sparsity else None,
+            stats=stats,
+            max_q_len=case.q_len,
         )
 
     error = _error(ours(stats), peer.run(), dim=-1)
@@ -144,13 +147,15 @@ def bench_planted(
         yield _planted(case, sparsity, device, modelopt, **shape)
 
 
-def _real(name: str, problem: Problem, skipping: Skipping, scoring: Scoring) -> Timing:
+def _real(
+    name: str, problem: Problem, skipping: Skipping, scoring: Scoring, routing: Routing
+) -> Timing:
     q, kv, batch = problem.q, problem.kv, problem.batch
     peer, stats, out = dense_peer(problem, scoring.scale), TileStats(), torch.empty_like(q)
 
     def ours(stats: TileStats | None = None) -> None:
         attention.attend(
-            q, kv, batch, out, skipping=skipping, scoring=scoring, routing=Routing(), stats=stats
+            q, kv, batch, out, skipping=skipping, scoring=scoring, routing=routing, stats=stats
         )
 
     ours(stats)
@@ -164,19 +169,21 @@ def _real(name: str, problem: Problem, skipping: Skipping, scoring: Scoring) -> 
         )
         expected = torch.empty_like(q[rows])
         reference.attend(
-            q[rows], kv, tail, expected, skipping=skipping, scoring=scoring, routing=Routing()
+            q[rows], kv, tail, expected, skipping=skipping, scoring=scoring, routing=routing
         )
         _require(_error(out[rows], expected), name)
     runs: list[Callable[[], object]] = [ours, peer.run]
-    in_graph = q.is_cuda and q_len == 1
-    ms, peer_ms = median_ms([graphed(run) for run in runs] if in_graph else runs, q.device, 20)
+    ms, peer_ms = median_ms([graphed(run) for run in runs] if q.is_cuda else runs, q.device, 20)
     return Timing(name, "real", stats.sparsity, _error(out, peer.run()), ms, peer.name, peer_ms)
 
 
 def bench_real(
     engine: TransformersEngine, policy: Policy, tokens: list[int], page_size: int
 ) -> list[Timing]:
-    """Each layer's dense activations on `tokens`, under its thresholds. Times add over layers."""
+    """Each layer's dense activations on `tokens`, under its thresholds. Times add over layers.
+
+    On a GPU both sides run in graphs, since an engine plans a batch once for all layers.
+    """
     length, requests = len(tokens), 32 if engine.model.device.type == "cuda" else 2
     cases = {
         Phase.PREFILL: Case(1, length, length, ()),
@@ -202,7 +209,9 @@ def bench_real(
         for phase, problem in problems.items():
             if cases[phase].sketched:
                 problem = replace(problem, kv=attention.sketched(problem.kv))
-            layers[phase].append(_real(str(cases[phase]), problem, skipping, scoring))
+            fewest_rows = NEVER if phase is Phase.DECODE else 0
+            routing = Routing(min_prefill_rows=fewest_rows, query_stride=policy.query_stride)
+            layers[phase].append(_real(str(cases[phase]), problem, skipping, scoring, routing))
         return False
 
     engine.tap(tokens, tap)

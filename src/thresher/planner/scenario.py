@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Self
 
 from thresher.errors import ThresherError
+from thresher.models import graphs
 from thresher.models.architecture import Architecture
 from thresher.models.blocks import Block, Experts, Layer, Recurrent
 from thresher.models.gpus import Gpu
@@ -144,10 +145,17 @@ class Scenario:
         return self.batch_tokens * (stages + (self.second_runner or stages == 1))
 
     @property
+    def chunk_graphs(self) -> bool:
+        return self.with_thresher and self.model.hidden <= graphs.MAX_HIDDEN
+
+    @property
     def graph_tokens(self) -> int:
         """The largest batch that a CUDA graph is captured for."""
         if self.settings.enforce_eager:
             return 0
+        if self.chunk_graphs:
+            sizes = *graphs.SMALL_SIZES, *graphs.CHUNK_SIZES
+            return max(size for size in sizes if size <= self.batch_tokens)
         largest = 1024 if self.model.model_type == "gpt_oss" else min(2 * self.batch_requests, 512)
         largest = min(largest, self.batch_tokens)
         step = 1 if largest == self.batch_tokens else 16 if largest >= 256 else 8

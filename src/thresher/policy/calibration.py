@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,7 +20,7 @@ SETTINGS = {
     "block_rows": sizes.BLOCK_ROWS,
     "tile_keys": sizes.TILE_KEYS,
     "local_keys": sizes.LOCAL_KEYS,
-    "query_stride": sizes.QUERY_STRIDE,
+    "query_stride": sizes.DEFAULT_STRIDE,
     "tail_blocks": sizes.TAIL_BLOCKS,
 }
 
@@ -34,8 +34,9 @@ MIN_SPARSITY = 0.05
 """Under a KL budget, a phase that could skip less than this is left dense."""
 
 
-def _settings(screen: DecodeScreen) -> dict[str, object]:
-    return SETTINGS | ({} if screen is DecodeScreen.EXACT else {"decode_screen": screen.value})
+def _settings(screen: DecodeScreen, stride: int) -> dict[str, object]:
+    optional = {} if screen is DecodeScreen.EXACT else {"decode_screen": screen.value}
+    return SETTINGS | {"query_stride": stride} | optional
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Calibration:
     record: Record
     bands: tuple[Band, ...]
     decode_screen: DecodeScreen = DecodeScreen.EXACT
+    query_stride: int = sizes.DEFAULT_STRIDE
 
     rule: ClassVar[Rule] = Rule.SCREENED
     per_key: ClassVar[bool] = False
@@ -167,13 +169,15 @@ class Calibration:
             }
             for band in self.bands
         ]
-        return self.record.to_json() | {"rule": _settings(self.decode_screen), "bands": bands}
+        settings = _settings(self.decode_screen, self.query_stride)
+        return self.record.to_json() | {"rule": settings, "bands": bands}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
         record = Record.from_json(document)
-        screen = next((s for s in DecodeScreen if document["rule"] == _settings(s)), None)
-        if screen is None:
+        known = product(DecodeScreen, sizes.QUERY_STRIDES)
+        settings = next((pair for pair in known if document["rule"] == _settings(*pair)), None)
+        if settings is None:
             raise ThresherError(f"this Thresher has no kernels for the rule {document['rule']}")
         phases = list(Phase) if Phase.DECODE in document["bands"][0] else [Phase.PREFILL]
         bands = tuple(
@@ -187,4 +191,4 @@ class Calibration:
         )
         if any(short.length >= long.length for short, long in pairwise(bands)):
             raise ThresherError("its lengths must rise")
-        return cls(record, bands, screen)
+        return cls(record, bands, *settings)

@@ -16,7 +16,7 @@ from thresher.errors import ThresherError
 from thresher.policy.curve import Floats
 from thresher.policy.fields import number
 from thresher.policy.record import Goal, Record
-from thresher.policy.rule import DecodeScreen, Phase, Rule
+from thresher.policy.rule import DEFAULT_STRIDE, DecodeScreen, Phase, Rule
 
 KEY = "sparse_attention_config"
 FORMULA = "a * exp(b * target_sparsity)"
@@ -77,6 +77,7 @@ class ScaleFactors:
 
     rule: ClassVar[Rule] = Rule.BLASST
     decode_screen: ClassVar[DecodeScreen] = DecodeScreen.EXACT
+    query_stride: ClassVar[int] = DEFAULT_STRIDE  # unused: `blasst` weighs by every query
 
     def with_screen(self, screen: DecodeScreen) -> Self:
         if screen is not self.decode_screen:

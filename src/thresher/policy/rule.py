@@ -13,14 +13,15 @@ TILE_KEYS = 64
 LOCAL_KEYS = 128
 """The `screened` rule keeps at least this many keys before a block, and the first tile."""
 
-QUERY_STRIDE = 8
-"""The `screened` rule weighs tiles by every 8th query of a block..."""
+QUERY_STRIDES = 8, 16
+"""The `screened` rule weighs tiles by every 8th or 16th query of a block..."""
 
 TAIL_BLOCKS = 2
 """...but by all queries of a chunk's last blocks, since a question sits there."""
 
-PROBE_ROWS = BLOCK_ROWS // QUERY_STRIDE
-"""A probe is the queries of a block that share a remainder modulo QUERY_STRIDE."""
+DEFAULT_STRIDE, BLOCK_PROBES = QUERY_STRIDES
+PROBE_ROWS = BLOCK_ROWS // BLOCK_PROBES
+"""A probe is the queries of a block that share a remainder modulo BLOCK_PROBES."""
 
 LENGTH_STEP = 256
 """Thresholds are tabulated every so many visible keys."""

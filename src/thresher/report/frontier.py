@@ -22,6 +22,6 @@ def speed_against_kl(points: Sequence[Point], title: str) -> str:
         xscale="log", xlabel="KL from dense, nats per token", ylabel="prefill attention, speed-up"
     )
     panel.set_title(title, parse_math=False)
-    panel.set_ylim(bottom=0)
+    panel.set_ylim(0, 1.15 * max(1, *(point.speedup for point in points)))
     panel.legend(frameon=False, title="labels: tiles skipped", alignment="left")
     return to_svg(figure)

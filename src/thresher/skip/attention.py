@@ -12,7 +12,7 @@ from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase, Rule, max_tiles
 from thresher.skip import reference
-from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
+from thresher.skip.options import NEVER, Routing, Scoring, Skipping, Thresholds
 from thresher.skip.stats import TileStats
 
 GPU_HEAD_DIMS = (64, 128, 256)
@@ -127,6 +127,7 @@ def paged_attention(
     *,
     decode_threshold: Threshold = None,
     out: Tensor | None = None,
+    max_q_len: int | None = None,
 ) -> Tensor:
     """Causal attention over a paged cache that skips tiles of negligible weight.
 
@@ -145,6 +146,8 @@ def paged_attention(
         stats: receives the counts of tiles seen and skipped.
         decode_threshold: replaces `threshold` for requests with one new token; 0 skips nothing.
         out: where to write. Its rows that belong to no request are left as they are.
+        max_q_len: a bound on any request's new tokens. 1 saves the host all launches for prefill;
+            a request with more then counts as no request.
 
     Returns:
         `[tokens, num_q_heads, head_dim]`. Without `out`, rows of no request are zero.
@@ -159,13 +162,15 @@ def paged_attention(
     scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
     if not 0 < scale < math.inf:
         raise ThresherError(f"softmax_scale must be a positive number; got {softmax_scale}")
+    if max_q_len is not None and max_q_len < 1:
+        raise ThresherError(f"max_q_len must be at least 1; got {max_q_len}")
     prefill = decode = _thresholds("threshold", threshold, q)
     if decode_threshold is not None:
         decode = _thresholds("decode_threshold", decode_threshold, q)
     has_work = q.numel() and page_table.numel() and k_pages.numel()
     batch = RaggedBatch(*(t.contiguous() for t in (page_table, cu_seqlens_q, kv_lens)))
     if out is None:
-        out = _new_out(q, batch) if has_work else q.new_zeros(q.shape)
+        out = _new_out(q, batch) if has_work and max_q_len != 1 else q.new_zeros(q.shape)
     elif (out.shape, out.dtype, out.device, out.stride(-1)) != (q.shape, q.dtype, q.device, 1):
         raise ThresherError("out must have q's shape, dtype and device, and stride 1 at the end")
     if has_work:
@@ -178,7 +183,7 @@ def paged_attention(
                 out,
                 skipping=skipping,
                 scoring=Scoring(scale),
-                routing=Routing(),
+                routing=Routing(min_prefill_rows=NEVER if max_q_len == 1 else 0),
                 stats=stats,
             )
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thresher.paging.batch import Request
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import LENGTH_STEP, Phase, Rule
+from thresher.policy.rule import DEFAULT_STRIDE, LENGTH_STEP, Phase, Rule
 
 LOG2_E = math.log2(math.e)
 NEVER = 2**31 - 1
@@ -95,12 +95,14 @@ class Skipping:
 
 @dataclass(frozen=True)
 class Routing:
-    """Which requests our kernels take. The rest are left to the engine's dense kernel."""
+    """What a batch's plan depends on: which requests our kernels take, and which of their queries
+    weigh the tiles. Other requests are left to the engine's dense kernel."""
 
     max_decode_rows: int = 1
     min_prefill_rows: int = 0
     min_prefill_len: int = 0
     min_decode_len: int = 0
+    query_stride: int = DEFAULT_STRIDE
 
     def min_length(self, phase: Phase) -> int:
         return self.min_prefill_len if phase is Phase.PREFILL else self.min_decode_len

@@ -17,7 +17,6 @@ from thresher.paging.cache import PagedKV
 from thresher.policy.rule import (
     BLOCK_ROWS,
     LOCAL_KEYS,
-    QUERY_STRIDE,
     TAIL_BLOCKS,
     TILE_KEYS,
     Phase,
@@ -85,7 +84,7 @@ def runs(kv: PagedKV, batch: RaggedBatch, routing: Routing) -> Iterator[Run]:
         elif phase is Phase.PREFILL:
             k, v = kv.gather(batch.page_table[number], kv_len)
             for row in range(0, q_len, BLOCK_ROWS):
-                stride = QUERY_STRIDE if q_len - row > TAIL_BLOCKS * BLOCK_ROWS else 1
+                stride = routing.query_stride if q_len - row > TAIL_BLOCKS * BLOCK_ROWS else 1
                 rows = min(BLOCK_ROWS, q_len - row)
                 yield Run(phase, [Block(request, token + row, rows, start + row, stride)], k, v)
     for blocks in decodes.values():

@@ -39,6 +39,7 @@ class ThresherBuilder(DenseBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        compat.split_small_batches_only(self, vllm_config)
         self._runtime = Runtime.of(vllm_config, device)
         self._layers = [self._runtime.layers[name] for name in layer_names]
         self._ours = [served for served in self._layers if served.layer]
@@ -51,6 +52,7 @@ class ThresherBuilder(DenseBuilder):
         self.supports_update_block_table = False
         # A second builder, since each keeps the schedule of its batch in a buffer of its own.
         self._rest = DenseBuilder(kv_cache_spec, layer_names, vllm_config, device)
+        compat.split_small_batches_only(self._rest, vllm_config)
         self._graphed_rows = compat.graphed_rows(vllm_config)
         if self._runtime.phases and (plan := self._current_plan()):
             plan.reserve(self._ours[0].skipping.rule, self._ours[0].sketched)

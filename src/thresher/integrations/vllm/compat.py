@@ -11,6 +11,7 @@ from typing import Any
 from packaging.version import Version
 
 from thresher.errors import ThresherError
+from thresher.models import graphs
 
 TESTED = ("0.26", "0.35")
 SERVE_COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
@@ -81,6 +82,14 @@ def graphed_rows(vllm_config: Any) -> int:
     """The most tokens per request of a batch that may run in a full CUDA graph."""
     graphed = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
     return 1 + draft_tokens(vllm_config) if graphed else 0
+
+
+def split_small_batches_only(builder: Any, vllm_config: Any) -> None:
+    """FlashAttention 3 takes 32 partial results for each token of a batch of a graph's size. Graphs
+    for whole chunks leave attention out, and need none."""
+    if largest := getattr(builder, "max_cudagraph_size", None):
+        decoding = vllm_config.scheduler_config.max_num_seqs * graphed_rows(vllm_config)
+        builder.max_cudagraph_size = min(largest, max(decoding, graphs.SMALL_SIZES[-1]))
 
 
 def shut_down(llm: Any) -> None:

@@ -6,12 +6,13 @@ from dataclasses import asdict
 from itertools import count
 from typing import Any
 
+from thresher.calibration.engine import NO_EXTRAS, Extras
 from thresher.calibration.samples import Sample
 from thresher.errors import ThresherError, first_line
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import Options
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import DecodeScreen, Rule
+from thresher.policy.rule import DecodeScreen
 
 FIXED = {"attention_backend": "CUSTOM", "enforce_eager": True, "speculative_config": None}
 """Python must run in every layer, one request and one model at a time."""
@@ -59,9 +60,9 @@ class VllmEngine:
         return [list(output.outputs[0].token_ids) for output in outputs]
 
     def run(
-        self, sample: Sample, policy: Policy | None = None, collect: Rule | None = None
+        self, sample: Sample, policy: Policy | None = None, extras: Extras = NO_EXTRAS
     ) -> list[dict[str, Any]]:
-        self._call("begin", asdict(sample), policy and policy.to_json(), collect and collect.value)
+        self._call("begin", asdict(sample), policy and policy.to_json(), asdict(extras))
         # The last token is only ever a target, and its place is needed for the token sampled.
         self._complete([sample.tokens[:-1]], 1, next(self._salts))
         return self._call("finish")

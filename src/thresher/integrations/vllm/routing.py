@@ -47,4 +47,5 @@ def choose_routing(
         min_prefill_rows=0 if break_even is ALWAYS else max(rows, 4 * BLOCK_ROWS),
         min_prefill_len=shortest(Phase.PREFILL, break_even.prefill),
         min_decode_len=shortest(Phase.DECODE, decode_bar),
+        query_stride=policy.query_stride,
     )

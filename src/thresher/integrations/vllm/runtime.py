@@ -10,6 +10,7 @@ from vllm import __version__ as vllm_version
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 
+from thresher.calibration.engine import Extras
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.replay import Layer
 from thresher.calibration.samples import Sample
@@ -20,7 +21,7 @@ from thresher.integrations.vllm.options import Options
 from thresher.models.config import ModelConfig
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import Phase, Rule
+from thresher.policy.rule import Phase
 from thresher.skip.options import NEVER, Routing, Skipping
 
 logger = init_logger("vllm.thresher")
@@ -174,10 +175,10 @@ class Runtime:
         model.register_forward_hook(record)
 
     def begin(
-        self, sample: dict[str, Any], document: dict[str, Any] | None, collect: str | None
+        self, sample: dict[str, Any], document: dict[str, Any] | None, extras: dict[str, Any]
     ) -> None:
         policy = checkpoint.parse(document, "the calibration") if document else None
-        self.recorder.begin(Sample.from_json(sample), policy, Rule(collect) if collect else None)
+        self.recorder.begin(Sample.from_json(sample), policy, Extras(**extras))
 
     def finish(self) -> dict[str, Any]:
         return self.recorder.finish()

@@ -1,14 +1,23 @@
 """The command line and environment of a vLLM server that uses our backend."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import Options
+from thresher.models import graphs
+from thresher.models.config import ModelConfig
 
 MIDDLEWARE = "thresher.integrations.vllm.metrics.Middleware"
 BACKEND_FLAGS = "--attention-backend", "--attention-config.backend", "-ac.backend"
+GRAPH_FLAGS = re.compile(
+    r"--(.*cudagraph.*|compilation-config|config|enforce-eager|enable-lora|optimization-level"
+    r"|performance-mode|spec.*)([.=].*)?|-(cc|O|sc).*",
+    re.DOTALL,
+)
+"""Those that choose vLLM's graphs or change their sizes, or may."""
 
 
 def stock_server(model: str, flags: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -20,6 +29,15 @@ def backend_flag(flags: Sequence[str]) -> str | None:
     """The flag with which the user chose an attention backend."""
     names = (flag.partition("=")[0].replace("_", "-") for flag in flags)
     return next((name for name in names if name in BACKEND_FLAGS), None)
+
+
+def with_graphs(config: ModelConfig, flags: Sequence[str]) -> list[str]:
+    """Adds graphs for a narrow model's prefill chunks, unless `flags` have a say in graphs."""
+    chosen = any(GRAPH_FLAGS.fullmatch(flag.replace("_", "-")) for flag in flags)
+    if chosen or not graphs.is_narrow(config):
+        return list(flags)
+    sizes = *graphs.SMALL_SIZES, *graphs.CHUNK_SIZES
+    return [*flags, "--cudagraph-capture-sizes", *map(str, sizes)]
 
 
 def thresher_server(

@@ -94,15 +94,14 @@ class Step:
 
 
 def new_plan(vllm_config: Any, served: Served, routing: Routing, device: torch.device) -> "Plan":
-    """A plan for the largest batch that the scheduler or a padded graph can make."""
+    """A plan for the scheduler's largest batch. A graph pads none beyond that."""
     from thresher.skip import device as kernels
     from thresher.skip.kernels.plan import Capacity
 
     scheduler = vllm_config.scheduler_config
-    padded = vllm_config.compilation_config.max_cudagraph_capture_size or 0
     capacity = Capacity(
-        max(scheduler.max_num_seqs, padded) + 1,
-        max(scheduler.max_num_batched_tokens, padded),
+        scheduler.max_num_seqs + 1,
+        scheduler.max_num_batched_tokens,
         vllm_config.model_config.max_model_len + BLOCK_ROWS,  # drafts may pass the limit
         served.num_q_heads,
         served.num_kv_heads,

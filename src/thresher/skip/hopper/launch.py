@@ -35,9 +35,9 @@ DECODE = {
 }
 
 
-def builds(head_dim: int, dtype: torch.dtype, softcap: bool) -> dict[str, Build]:
+def builds(head_dim: int, dtype: torch.dtype, softcap: bool, stride: int) -> dict[str, Build]:
     """By the name of the kernel and its source."""
-    sizes = "BLOCK_ROWS", "TILE_KEYS", "LOCAL_KEYS", "QUERY_STRIDE", "PROBE_ROWS", "LENGTH_STEP"
+    sizes = "BLOCK_ROWS", "TILE_KEYS", "LOCAL_KEYS", "BLOCK_PROBES", "PROBE_ROWS", "LENGTH_STEP"
     common = {name: getattr(rule, name) for name in sizes}
     common |= {"HEAD_DIM": head_dim, "BF16": dtype is torch.bfloat16, "SOFTCAP": softcap}
     common |= {"CONTROL_BYTES": CONTROL_BYTES}
@@ -47,17 +47,18 @@ def builds(head_dim: int, dtype: torch.dtype, softcap: bool) -> dict[str, Build]
         return Build(__package__, name, common | defines, 32 * warps, shared_bytes)
 
     a, s, d = ATTEND[head_dim], SCREEN[head_dim], DECODE[head_dim]
+    apart = {"APART": stride == rule.BLOCK_PROBES}
     keys = (a["K_STAGES"] + a["V_STAGES"]) * a["STEP_KEYS"]
     return {
         "attend": build("attend", a, 12, a["Q_STAGES"] * rule.BLOCK_ROWS + keys),
-        "screen": build("screen", s, s["WARPS"] + 1, s["K_STAGES"] * 2 * rule.TILE_KEYS),
+        "screen": build("screen", s | apart, s["WARPS"] + 1, s["K_STAGES"] * 2 * rule.TILE_KEYS),
         "decode": build("decode", d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
         "listed": build("listed", d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
     }
 
 
-def _build(name: str, head_dim: int, dtype: torch.dtype, softcap: bool) -> Build:
-    return builds(head_dim, dtype, softcap)[name]
+def _build(name: str, head_dim: int, dtype: torch.dtype, softcap: bool, stride: int) -> Build:
+    return builds(head_dim, dtype, softcap, stride)[name]
 
 
 def _launch(
@@ -82,7 +83,8 @@ def _launch(
         call.plan.capacity.max_tiles,
         *call.scoring.base2,
     )
-    variant = name, q.shape[2], q.dtype, bool(call.scoring.softcap)
+    stride = call.plan.routing.query_stride if name == "screen" else rule.DEFAULT_STRIDE
+    variant = name, q.shape[2], q.dtype, bool(call.scoring.softcap), stride
     return kernel(q.get_device(), _build, *variant).launch(blocks, params)
 
 

@@ -1,12 +1,13 @@
 // Weighs tiles against the seeds: weights[block, head, tile] is raised to the largest
 // exp2(logit - seed) over a probe's rows and the tile's keys.
 //
-// Each computing warp of a persistent block keeps one unit, a (probe, head), in registers. An item's
-// units share a KV head and a request, so one more warp streams a segment of keys past them all.
+// Each computing warp of a persistent block keeps one unit in registers: a head's rows of two
+// probes, one in each half of a product. An item's units share a KV head and a request, so one more
+// warp streams a segment of keys past them all. Under APART the halves may be of different blocks.
 #include "pages.cuh"
 
 constexpr int STEP_KEYS = 128, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
-static_assert(TILE_KEYS == 64 && PROBE_ROWS == 16);
+static_assert(TILE_KEYS == 64 && PROBE_ROWS == 8);
 
 struct Params {
   TensorMap k;
@@ -23,7 +24,7 @@ struct Params {
   float scale, cap;  // to base-2 logits: score * scale, or tanh(score * scale) * cap
 };
 
-struct Unit {
+struct Half {
   Block block;
   int probe, index, phase, head, end_tile;
 };
@@ -33,17 +34,17 @@ struct Control {
   int next[2];
 };
 
-DEVICE Unit unit_of(const Params& p, int bundle, int kv_head, int warp) {
-  const int number = bundle * WARPS + warp;
-  Unit unit = {};
-  unit.probe = number / p.group, unit.head = kv_head * p.group + number % p.group;
-  const int code = warp < WARPS ? __ldg(p.probes + unit.probe) : -1;
-  unit.index = code / QUERY_STRIDE - p.first_block, unit.phase = code % QUERY_STRIDE;
-  if (code >= 0 && unit.index >= 0 && unit.index < p.max_blocks) {
-    unit.block = p.blocks[code / QUERY_STRIDE];
-    unit.end_tile = (unit.block.position - LOCAL_KEYS) / TILE_KEYS;
+DEVICE Half half_of(const Params& p, int bundle, int kv_head, int warp, int which) {
+  const int unit = bundle * WARPS + warp;
+  Half half = {};
+  half.probe = unit / p.group * 2 + which, half.head = kv_head * p.group + unit % p.group;
+  const int code = warp < WARPS ? __ldg(p.probes + half.probe) : -1;
+  half.index = code / BLOCK_PROBES - p.first_block, half.phase = code % BLOCK_PROBES;
+  if (code >= 0 && half.index >= 0 && half.index < p.max_blocks) {
+    half.block = p.blocks[code / BLOCK_PROBES];
+    half.end_tile = (half.block.position - LOCAL_KEYS) / TILE_KEYS;
   }
-  return unit;
+  return half;
 }
 
 DEVICE void load_keys(const Params& p, Control& control, u32 buffers, u32 turn, int request, int kv_head, int first_tile, int end_tile) {
@@ -57,22 +58,23 @@ DEVICE void load_keys(const Params& p, Control& control, u32 buffers, u32 turn, 
   }
 }
 
-DEVICE void weigh(const Params& p, Control& control, u32 buffers, u32 turn, const Unit& unit, int first_tile, int end_tile) {
+DEVICE void weigh(const Params& p, Control& control, u32 buffers, u32 turn, int bundle, int kv_head, int warp, int first_tile, int end_tile) {
   const int lane = threadIdx.x % 32;
   u32 q[HEAD_DIM / 4];
   float seed[2];
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int sample = lane / 4 + 8 * half, row = sample * QUERY_STRIDE + unit.phase;
-    const bool real = unit.end_tile > 0 && row < unit.block.rows;
-    const u32* pairs = (const u32*)(p.q + (unit.block.token + row) * p.q_token_stride + unit.head * p.q_head_stride);
-    UNROLL for (int i = 0; i < HEAD_DIM / 8; ++i) q[2 * i + half] = real ? pairs[4 * i + lane % 4] : 0;
-    seed[half] = real ? p.seeds[((i64)unit.probe * p.num_q_heads + unit.head) * PROBE_ROWS + sample] : INF;
+  int line[2], own_end[2];
+  UNROLL for (int which = 0; which < 2; ++which) {
+    const Half half = half_of(p, bundle, kv_head, warp, which);
+    const int row = lane / 4 * BLOCK_PROBES + half.phase;
+    const bool real = half.end_tile > 0 && row < half.block.rows;
+    const u32* pairs = (const u32*)(p.q + (half.block.token + row) * p.q_token_stride + half.head * p.q_head_stride);
+    UNROLL for (int i = 0; i < HEAD_DIM / 8; ++i) q[2 * i + which] = real ? pairs[4 * i + lane % 4] : 0;
+    seed[which] = real ? p.seeds[((i64)half.probe * p.num_q_heads + half.head) * PROBE_ROWS + lane / 4] : INF;
+    line[which] = half.index * p.num_q_heads + half.head, own_end[which] = half.end_tile;
   }
-  u32* weights = p.weights + ((i64)unit.index * p.num_q_heads + unit.head) * p.max_tiles;
-  const int own_end = min(unit.end_tile, end_tile);
 
   float scores[TILE_KEYS / 2];
-  u32 kept = 0;
+  u32 kept[2] = {};
   _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; tile += 2, ++turn) {
     control.k.wait_full(turn);
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -84,28 +86,32 @@ DEVICE void weigh(const Params& p, Control& control, u32 buffers, u32 turn, cons
       mma_wait<0>();
       pin(scores);
       if (half) control.k.release(turn);
-      float gap = -INF;
+      float gaps[2];
       UNROLL for (int row = 0; row < 2; ++row) {
         float best = fmaxf(scores[2 * row], scores[2 * row + 1]);
         UNROLL for (int i = 2 * row + 4; i < TILE_KEYS / 2; i += 4) best = fmaxf(best, fmaxf(scores[i], scores[i + 1]));
-        gap = fmaxf(gap, (SOFTCAP ? tanh_fast(best * p.scale) * p.cap : best * p.scale) - seed[row]);
+        gaps[row] = fmaxf(-INF, (SOFTCAP ? tanh_fast(best * p.scale) * p.cap : best * p.scale) - seed[row]);
       }
-      const u32 weight = __reduce_max_sync(ALL_LANES, __float_as_uint(exp2_fast(gap)));
-      if (lane == (tile + half) % 32) kept = weight;
+      if (!APART) gaps[0] = fmaxf(gaps[0], gaps[1]);
+      UNROLL for (int row = 0; row <= APART; ++row) {
+        const u32 weight = __reduce_max_sync(ALL_LANES, __float_as_uint(exp2_fast(gaps[row])));
+        if (lane == (tile + half) % 32) kept[row] = weight;
+      }
     }
     // Lane i holds the weight of tile i of the current 32, so that they are written together.
     const int own_tile = tile / 32 * 32 + lane;
-    if ((tile % 32 == 30 || tile + 2 >= end_tile) && own_tile < own_end) atomicMax(weights + own_tile, kept);
+    if (tile % 32 == 30 || tile + 2 >= end_tile) UNROLL for (int row = 0; row <= APART; ++row)
+      if (own_tile < own_end[row]) atomicMax(p.weights + (i64)line[row] * p.max_tiles + own_tile, kept[row]);
   }
 }
 
 // An item is (segment of keys, KV head, bundle of WARPS units); neighbours share keys in L2.
 extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1) screen(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
-  static_assert(sizeof(Control) <= CONTROL_BYTES && SEGMENT_TILES % 32 == 0);
+  static_assert(sizeof(Control) <= CONTROL_BYTES && SEGMENT_TILES % 32 == 0 && WARPS <= 16);
   Control& control = *(Control*)(buffers + K_STAGES * STEP_BYTES);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  const int bundles = p.num_probes[0] * p.group / WARPS, num_kv_heads = p.num_q_heads / p.group;
+  const int bundles = p.num_probes[0] / 2 * p.group / WARPS, num_kv_heads = p.num_q_heads / p.group;
   const int segments = (p.num_probes[1] + SEGMENT_TILES - 1) / SEGMENT_TILES;
   if (threadIdx.x == 0) control.k.init(WARPS), fence_async();
   __syncthreads();
@@ -114,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1) screen(const __
   for (int item = blockIdx.x, round = 0; item < bundles * num_kv_heads * segments; round ^= 1) {
     if (threadIdx.x == 0) control.next[round] = gridDim.x + atomicAdd(p.next_item, 1);
     const int bundle = item % bundles, kv_head = item / bundles % num_kv_heads;
-    const Unit peer = unit_of(p, bundle, kv_head, threadIdx.x % 32);
+    const Half peer = half_of(p, bundle, kv_head, threadIdx.x % 32 / 2, threadIdx.x % 2);
     const int first_tile = item / bundles / num_kv_heads * SEGMENT_TILES;
     const int end_tile = min(__reduce_max_sync(ALL_LANES, peer.end_tile), first_tile + SEGMENT_TILES);
     if (end_tile > first_tile) {
@@ -122,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1) screen(const __
       if (warp == WARPS)
         load_keys(p, control, base, turn, __reduce_max_sync(ALL_LANES, peer.block.request), kv_head, first_tile, end_tile);
       else
-        weigh(p, control, base, turn, unit_of(p, bundle, kv_head, warp), first_tile, end_tile);
+        weigh(p, control, base, turn, bundle, kv_head, warp, first_tile, end_tile);
       turn += (end_tile - first_tile + 1) / 2;
     }
     __syncthreads();

@@ -11,13 +11,13 @@ from torch import Tensor
 from thresher.integers import cdiv, round_up
 from thresher.paging.batch import RaggedBatch
 from thresher.policy import rule
-from thresher.skip.kernels.tiles import BLOCK_ROWS, QUERY_STRIDE, TAIL_BLOCKS, TILE_KEYS
+from thresher.skip.kernels.tiles import BLOCK_PROBES, BLOCK_ROWS, TAIL_BLOCKS, TILE_KEYS
 from thresher.skip.options import Routing
 
 PREFILL_SCRATCH_BYTES = 256 << 20
 """Tile weights and lists stay within this; a batch that needs more goes in several passes."""
 
-PROBE_GROUP = tl.constexpr(16)
+PROBE_GROUP = tl.constexpr(32)
 """A request's probes are padded to a multiple of this, so no screening program straddles two."""
 
 SPLIT_FIELDS = tl.constexpr(8)
@@ -39,7 +39,8 @@ def _route(
     live, few = (q_len > 0) & (kv_len >= q_len), q_len <= routing[0]
     prefill = live & ~few & (q_len >= routing[1]) & (kv_len >= routing[2])
     blocks = tl.where(prefill, tl.cdiv(q_len, BLOCK_ROWS), 0)
-    probes = blocks + tl.minimum(blocks, TAIL_BLOCKS) * (QUERY_STRIDE - 1)
+    tail = tl.minimum(blocks, TAIL_BLOCKS)
+    probes = (blocks - tail) * (BLOCK_PROBES // routing[4]) + tail * BLOCK_PROBES
     probes, tiles = tl.cdiv(probes, PROBE_GROUP) * PROBE_GROUP, tl.cdiv(kv_len, TILE_KEYS)
     decode = live & few & (kv_len >= routing[3])
     return blocks, probes, tl.where(decode, tiles, 0), tl.where(prefill, tiles, 0)
@@ -96,13 +97,12 @@ def _plan(
         tl.store(entry + 1, token + row, real)
         tl.store(entry + 2, tl.minimum(q_len - row, BLOCK_ROWS), real)
         tl.store(entry + 3, kv_len - q_len + row, real)
-    sampled = tl.maximum(num_blocks - TAIL_BLOCKS, 0)
+    stride = ROUTING[4]
+    sampled = tl.maximum(num_blocks - TAIL_BLOCKS, 0) * (BLOCK_PROBES // stride)
     for start in range(0, num_probes, WIDTH):
         probe = start + lane
-        code = tl.where(
-            probe < sampled, (probe + 1) * QUERY_STRIDE - 1, probe + sampled * (QUERY_STRIDE - 1)
-        )
-        code = tl.where(code < num_blocks * QUERY_STRIDE, code + first_block * QUERY_STRIDE, -1)
+        code = tl.where(probe < sampled, (probe + 1) * stride - 1, probe + sampled * (stride - 1))
+        code = tl.where(code < num_blocks * BLOCK_PROBES, code + first_block * BLOCK_PROBES, -1)
         tl.store(probes + first_probe + probe, code, probe < num_probes)
     for start in range(0, num_splits, WIDTH):
         split, real = start + lane, start + lane < num_splits
@@ -138,8 +138,9 @@ def prefill_bounds(num_requests: int, num_tokens: int, routing: Routing) -> tupl
     fewest_rows = max(routing.min_prefill_rows, routing.max_decode_rows + 1)
     chunks = min(num_requests, num_tokens // fewest_rows)
     blocks = chunks + (num_tokens - chunks) // rule.BLOCK_ROWS if chunks else 0
-    extra = rule.TAIL_BLOCKS * (rule.QUERY_STRIDE - 1) + PROBE_GROUP.value - 1
-    return blocks, blocks + chunks * extra
+    each = rule.BLOCK_PROBES // routing.query_stride
+    extra = rule.TAIL_BLOCKS * (rule.BLOCK_PROBES - each) + PROBE_GROUP.value - 1
+    return blocks, blocks * each + chunks * extra
 
 
 class Plan:
@@ -151,7 +152,7 @@ class Plan:
     num_blocks, num_probes, num_splits: counts. The second is followed by the number of tiles of
         the longest prefill request.
     blocks: `[n, 4]` request, first token, rows, first position.
-    probes: block * QUERY_STRIDE + remainder of its rows, or -1.
+    probes: block * BLOCK_PROBES + remainder of its rows, or -1.
     splits: `[n, 8]` request, first token, rows, kv_len, first tile, end tile, and the request's
         first split and number of splits.
     dense_kv_lens: `kv_lens` with 0 for the requests that we take.
@@ -209,6 +210,7 @@ class Plan:
                 routing.min_prefill_rows,
                 routing.min_prefill_len,
                 routing.min_decode_len,
+                routing.query_stride,
             ),
             WIDTH=128,
         )

@@ -8,10 +8,10 @@ from thresher.integers import cdiv, next_power_of_2
 from thresher.policy import rule
 from thresher.skip.kernels.call import LENGTH_ARGUMENTS, Call
 from thresher.skip.kernels.tiles import (
+    BLOCK_PROBES,
     BLOCK_ROWS,
     INF,
     PROBE_ROWS,
-    QUERY_STRIDE,
     TILE_KEYS,
     first_local_tile,
     head_scale,
@@ -23,6 +23,20 @@ from thresher.skip.kernels.tiles import (
 
 SEGMENT_TILES = 64
 """Tiles per screening program. Seeds are fixed beforehand, so segments are independent."""
+
+
+@triton.jit
+def _load_probes(
+    probes: tl.tensor,
+    num_probes: tl.tensor,
+    probe: tl.tensor,
+    first_block: tl.tensor,
+    max_blocks: tl.tensor,
+) -> tl.tuple:
+    """Their entries, their blocks' places in this pass, and whether they have any."""
+    code = tl.load(probes + probe, probe < tl.load(num_probes), -1)
+    index = code // BLOCK_PROBES - first_block
+    return code, index, (code >= 0) & (index >= 0) & (index < max_blocks)
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])
@@ -51,40 +65,43 @@ def _seed(
     HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    probe, kv_head = tl.program_id(0), tl.program_id(2)
-    tl.store(next_item, 0, probe == 0)
-    code = tl.load(probes + probe, probe < tl.load(num_probes), -1)
-    index = code // QUERY_STRIDE - first_block
-    if (code < 0) | (index < 0) | (index >= max_blocks):
+    # Two neighbouring probes, which are of one request but may be of two blocks.
+    lane, kv_head = tl.arange(0, HEADS * 2 * PROBE_ROWS), tl.program_id(2)
+    probe, sample = 2 * tl.program_id(0) + lane // PROBE_ROWS % 2, lane % PROBE_ROWS
+    tl.store(next_item, 0, tl.program_id(0) == 0)
+    code, index, live = _load_probes(probes, num_probes, probe, first_block, max_blocks)
+    if tl.max(live.to(tl.int32)) == 0:
         return
-    request, token, num_rows, position = load_block(blocks, first_block + index)
-    end, local = position + num_rows, first_local_tile(position)
-    lane = tl.arange(0, HEADS * PROBE_ROWS)
-    member, sample = tl.program_id(1) * HEADS + lane // PROBE_ROWS, lane % PROBE_ROWS
-    heads, rows = kv_head * GROUP + member, sample * QUERY_STRIDE + code % QUERY_STRIDE
-    real = (member < GROUP) & (rows < num_rows)
+    request, token, num_rows, position = load_block(blocks, tl.where(live, index + first_block, 0))
+    local, end = first_local_tile(position), tl.max(tl.where(live, position + num_rows, 0))
+    member = tl.program_id(1) * HEADS + lane // (2 * PROBE_ROWS)
+    heads, rows = kv_head * GROUP + member, sample * BLOCK_PROBES + code % BLOCK_PROBES
+    real = live & (member < GROUP) & (rows < num_rows)
     queries = tl.load(q + query_offsets(q_strides, token + rows, heads, HEAD_DIM), real[:, None], 0)
-    pages = page_table + request.to(tl.int64) * table_stride
+    pages = page_table + tl.max(tl.where(live, request, 0)).to(tl.int64) * table_stride
 
-    best = tl.full([HEADS * PROBE_ROWS], -INF, tl.float32)
-    for tile in range(local - 1, tl.cdiv(end, TILE_KEYS)):
-        keys = tl.where(tile < local, 0, tile) * TILE_KEYS + tl.arange(0, TILE_KEYS)
+    best = tl.full([HEADS * 2 * PROBE_ROWS], -INF, tl.float32)
+    first = tl.min(tl.where(live, local, end))
+    for turn in range(first - 1, tl.cdiv(end, TILE_KEYS)):
+        tile = tl.where(turn < first, 0, turn)
+        keys = tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
         tile_k = load_tile(k, k_strides, pages, kv_head, keys, end, PAGE_SIZE, HEAD_DIM)
         scores = tl.dot(queries, tile_k.to(queries.dtype).T)
-        visible = keys[None, :] <= position + rows[:, None]
-        best = tl.maximum(best, tl.max(tl.where(visible, scores, -INF), 1))
+        last = tl.where((tile == 0) | (tile >= local), position + rows, -1)
+        best = tl.maximum(best, tl.max(tl.where(keys[None, :] <= last[:, None], scores, -INF), 1))
     # A padding row's seed is inf, so it gives every tile weight 0 and never votes.
     best = tl.where(real, to_logits(best, scale * head_scale(k_scales, kv_head), cap), INF)
     slots = (probe.to(tl.int64) * num_q_heads + heads) * PROBE_ROWS + sample
-    tl.store(seeds + slots, best, member < GROUP)
+    tl.store(seeds + slots, best, live & (member < GROUP))
 
-    if code % QUERY_STRIDE == QUERY_STRIDE - 1:  # every block has this probe
-        members = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-        lines = weights + (index.to(tl.int64) * num_q_heads + kv_head * GROUP + members) * max_tiles
-        for start in range(0, tl.cdiv(end, TILE_KEYS), 256):
-            tiles = start + tl.arange(0, 256)[None, :]
-            initial = tl.where((tiles == 0) | (tiles >= local), INF, 0.0)
-            tl.store(lines + tiles, initial, (members < GROUP) & (tiles * TILE_KEYS < end))
+    # Every block has this probe, whose rows each start a share of its weights.
+    starts = live & (member < GROUP) & (code % BLOCK_PROBES == BLOCK_PROBES - 1)
+    lines = weights + (index.to(tl.int64) * num_q_heads + heads)[:, None] * max_tiles
+    for start in range(0, tl.cdiv(end, TILE_KEYS), PROBE_ROWS * 32):
+        tiles = start + sample[:, None] * 32 + tl.arange(0, 32)[None, :]
+        initial = tl.where((tiles == 0) | (tiles >= local[:, None]), INF, 0.0)
+        causal = tiles * TILE_KEYS < (position + num_rows)[:, None]
+        tl.store(lines + tiles, initial, starts[:, None] & causal)
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])
@@ -116,9 +133,7 @@ def _sampled(
     # A unit is a (probe, query head). A program's units share a request and a KV head.
     unit, kv_head = tl.program_id(0) * UNITS + tl.arange(0, UNITS), tl.program_id(2)
     probe, heads = unit // GROUP, kv_head * GROUP + unit % GROUP
-    code = tl.load(probes + probe, probe < tl.load(num_probes), -1)
-    index = code // QUERY_STRIDE - first_block
-    live = (code >= 0) & (index >= 0) & (index < max_blocks)
+    code, index, live = _load_probes(probes, num_probes, probe, first_block, max_blocks)
     request, token, num_rows, position = load_block(blocks, tl.where(live, index + first_block, 0))
     ends = tl.where(live, first_local_tile(position), 0)
     first_tile = tl.program_id(1) * SEGMENT
@@ -127,7 +142,7 @@ def _sampled(
         return
 
     samples = tl.arange(0, PROBE_ROWS)[None, :]
-    rows = samples * QUERY_STRIDE + (code % QUERY_STRIDE)[:, None]
+    rows = samples * BLOCK_PROBES + (code % BLOCK_PROBES)[:, None]
     real = live[:, None] & (rows < num_rows[:, None])
     tokens, row_heads = tl.broadcast(token[:, None] + rows, heads[:, None])
     offsets = query_offsets(q_strides, tl.ravel(tokens), tl.ravel(row_heads), HEAD_DIM)
@@ -215,7 +230,7 @@ def seed(call: Call, first_block: int, max_probes: int) -> Launch:
     Also rewinds Plan.next_item for the screen that follows.
     """
     heads = min(next_power_of_2(call.group), 4)
-    grid = max_probes, cdiv(call.group, heads), call.kv.num_kv_heads
+    grid = cdiv(max_probes, 2), cdiv(call.group, heads), call.kv.num_kv_heads
     return launch_triton(
         _seed,
         grid,
@@ -228,7 +243,7 @@ def seed(call: Call, first_block: int, max_probes: int) -> Launch:
 
 def sampled(call: Call, first_block: int, max_probes: int) -> None:
     """Raises Plan.weights to what the probes see. Follows `seed`."""
-    units = 4 if call.q.shape[2] == 256 else 8
+    units = 8 if call.q.shape[2] == 256 else 16
     segments = cdiv(call.max_kv_len, SEGMENT_TILES * rule.TILE_KEYS)
     grid = cdiv(max_probes * call.group, units), segments, call.kv.num_kv_heads
     _sampled[grid](

@@ -8,7 +8,7 @@ from thresher.policy import rule
 BLOCK_ROWS = tl.constexpr(rule.BLOCK_ROWS)
 TILE_KEYS = tl.constexpr(rule.TILE_KEYS)
 LOCAL_KEYS = tl.constexpr(rule.LOCAL_KEYS)
-QUERY_STRIDE = tl.constexpr(rule.QUERY_STRIDE)
+BLOCK_PROBES = tl.constexpr(rule.BLOCK_PROBES)
 TAIL_BLOCKS = tl.constexpr(rule.TAIL_BLOCKS)
 PROBE_ROWS = tl.constexpr(rule.PROBE_ROWS)
 LENGTH_STEP = tl.constexpr(rule.LENGTH_STEP)
