@@ -67,9 +67,11 @@ def test_own_prompts_and_prefill_alone(thresher, model_folder, tmp_path):
     )
     (tmp_path / "own.jsonl").write_text("\n".join(lines))
     flags = "--prompts-file", "own.jsonl", "--decode-tokens", 0, "--json"
+    flags += "--query-stride", 16, "--out", "own.json"
     (row,) = thresher("calibrate", model_folder, *QUICK, *flags)["quality"]
     assert (row["length"], row["decode_sparsity"]) == (896, 0)
     assert row["prefill_sparsity"] > 0.2
+    assert json.loads((tmp_path / "own.json").read_text())["rule"]["query_stride"] == 16
 
 
 @pytest.mark.parametrize(

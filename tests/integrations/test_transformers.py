@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -116,6 +117,18 @@ def test_a_checkpoint_carries_its_calibration(
     ids = torch.tensor([tiny.tokens(1500)])
     assert torch.equal(model(ids).logits, sparse[0](ids).logits)
     assert not torch.equal(model(ids).logits, dense(ids).logits)
+
+
+def test_the_calibration_s_query_stride_is_served(model_folder, calibration_file):
+    skipped = []
+    for stride in (8, 16):
+        model = AutoModelForCausalLM.from_pretrained(model_folder)
+        policy = replace(checkpoint.load(calibration_file), query_stride=stride)
+        model.config.thresher_config = policy.to_json()
+        stats = thresher.use_calibration(model)
+        model(torch.tensor([tiny.tokens(1500)]))
+        skipped.append(stats.tiles()[1])
+    assert 0 < skipped[0] < skipped[1]  # half the queries vote for fewer tiles
 
 
 def test_without_a_calibration_it_refuses(model_folder):

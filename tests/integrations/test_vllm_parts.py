@@ -54,6 +54,21 @@ def test_a_narrow_model_gets_graphs_for_chunks_unless_the_user_chose(hidden, fla
     assert command[len(given) :][-1:] == ["8192"] * added
 
 
+@pytest.mark.parametrize(
+    ("largest", "requests", "split"), [(8192, 64, 512), (8192, 1024, 1024), (32, 16, 32)]
+)
+def test_flash_attention_splits_only_batches_of_a_whole_graph_s_size(largest, requests, split):
+    config = SimpleNamespace(
+        scheduler_config=SimpleNamespace(max_num_seqs=requests),
+        compilation_config=SimpleNamespace(
+            cudagraph_mode=SimpleNamespace(has_full_cudagraphs=lambda: True)
+        ),
+        speculative_config=None,
+    )
+    compat.split_small_batches_only(builder := SimpleNamespace(max_cudagraph_size=largest), config)
+    assert builder.max_cudagraph_size == split
+
+
 @pytest.mark.parametrize("path", ["/metrics", "/v1/models"])
 def test_the_metrics_page_gains_the_sum_over_ranks(path):
     async def collective_rpc(*_, **__):

@@ -59,6 +59,7 @@ def test_a_smaller_budget_skips_less(stored):
     [
         (("version",), 2, "upgrade"),
         (("rule", "tile_keys"), 32, "no kernels"),
+        (("rule", "query_stride"), 4, "no kernels"),
         (("model", "num_layers"), 3, "do not cover"),
         (("goal", "max_kl"), math.nan, "finite"),
         (("bands",), [], "damaged"),

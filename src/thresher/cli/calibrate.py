@@ -42,7 +42,7 @@ def command(
     decode_screen: options.DecodeScreenFlag = None,
     query_stride: Annotated[
         int | None,
-        typer.Option(help="Weigh tiles by every 8th or 16th query. By default, the faster."),
+        typer.Option(help="Weigh tiles by every 8th or 16th query. Default: on a GPU, the faster."),
     ] = None,
     dtype: options.DtypeFlag = Dtype.AUTO,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -131,7 +131,8 @@ def command(
             }
         )
         return
-    print(f"{model}, {goal}, on held-out text:")
+    stride = f", every {policy.query_stride}th query" if rule is Rule.SCREENED else ""
+    print(f"{model}, {goal}{stride}, on held-out text:")
     output.print_quality(result.quality)
     for line in result.notes:
         print(line)

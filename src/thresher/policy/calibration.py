@@ -157,8 +157,11 @@ class Calibration:
     def __str__(self) -> str:
         state = "verified" if self.record.quality else "read off the stored curve"
         screen = "" if self.decode_screen is DecodeScreen.EXACT else " with the int4 decode screen"
-        reach = self.bands[-1].length
-        return f"screened rule{screen}, {self.record.goal} ({state}), to {reach} tokens"
+        rule, reach = (
+            f"screened rule{screen}, every {self.query_stride}th query",
+            self.bands[-1].length,
+        )
+        return f"{rule}, {self.record.goal} ({state}), to {reach} tokens"
 
     def to_json(self) -> dict[str, Any]:
         bands = [
