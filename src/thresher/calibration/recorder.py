@@ -77,7 +77,7 @@ class Recorder:
 
         for segment, rows in parts:
             stats = self._stats[segment.window.length]
-            batch = segment.batch
+            batch = segment.batch  # its first use copies from the host, which is not to be timed
             with self._stopwatch.running(q.device) if self._stopwatch else nullcontext():
                 run(q[rows], batch, out[rows], stats[Phase.PREFILL])
             if segment.counted:

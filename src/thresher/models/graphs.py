@@ -4,13 +4,13 @@ With its attention skipped, such a model's layer takes the GPU less time than Py
 it. vLLM captures batches of up to 512 tokens by itself.
 """
 
-from thresher.models.config import ModelConfig
-
 MAX_HIDDEN = 1024
-SMALL_SIZES = 1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)
-CHUNK_SIZES = range(1024, 8193, 1024)
-"""vLLM drops those past `--max-num-batched-tokens`."""
+LARGEST_OWN, LARGEST_CHUNK, CHUNK_STEP = 512, 8192, 1024
 
 
-def is_narrow(config: ModelConfig) -> bool:
-    return config.size("hidden_size", "n_embd", default=MAX_HIDDEN + 1) <= MAX_HIDDEN
+def sizes(largest: int, chunks: bool) -> list[int]:
+    """vLLM's own up to `largest`. With `chunks`, ours take over past LARGEST_OWN."""
+    own_end = LARGEST_OWN if chunks else largest
+    own = 1, 2, 4, *range(8, 256, 8), *range(256, own_end + 1, 16)
+    ours = range(CHUNK_STEP, LARGEST_CHUNK + 1, CHUNK_STEP) if chunks else ()
+    return [size for size in (*own, *ours) if size <= largest]

@@ -24,7 +24,7 @@ from thresher.dsa.synthetic import Source
 from thresher.errors import ThresherError
 from thresher.paging.tokens import tokens_of
 from thresher.perf.dsa_cases import INDEX_HEADS, SOFTMAX_SCALE, TOP_K, IndexerCase, MlaCase
-from thresher.perf.timing import graphed, median_ms
+from thresher.perf.timing import median_ms
 
 SHAPES = [(1, 4096, 32768), (1, 4096, 131072), *((count, 1, 131072) for count in (1, 16, 64))]
 """Requests, new tokens of each, and their keys."""
@@ -91,9 +91,7 @@ def _compare(
     ours()
     scratch = torch.cuda.max_memory_allocated() - before
     runs.append(peer[1])
-    times = median_ms(
-        [graphed(run) for run in runs] if source.new == 1 else runs, source.device, 60
-    )
+    times = median_ms(runs, source.device, 60, in_graphs=source.new == 1)
     return Timing(
         operation, f"{case}, {data}", times[0], times[-2], served_by, peer[0], times[-1], scratch
     )

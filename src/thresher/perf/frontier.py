@@ -1,6 +1,6 @@
 """Speed-up against KL on a model's own activations, for our rule and for `blasst`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +16,7 @@ from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.paging.cache import PagedKV
 from thresher.perf.cases import paged
 from thresher.perf.peers import dense_peer
-from thresher.perf.timing import graphed, median_ms
+from thresher.perf.timing import median_ms
 from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
 from thresher.policy.modelopt import Fit, ScaleFactors
@@ -79,8 +79,7 @@ def bench_frontier(
         runs = [partial(run, skipping=Skipping.from_policy(policy, *where)) for policy in policies]
         peer = dense_peer(problem, scoring.scale)
         names.append(peer.name)
-        both: list[Callable[[], object]] = [*runs, peer.run]
-        times.append(median_ms(list(map(graphed, both)) if q.is_cuda else both, q.device, 5))
+        times.append(median_ms([*runs, peer.run], q.device, 5, in_graphs=q.is_cuda))
         return False
 
     engine.tap(texts[0], time_layer)

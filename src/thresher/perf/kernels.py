@@ -12,7 +12,7 @@ from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.paging.cache import PagedKV
 from thresher.perf.cases import Problem, paged, planted
 from thresher.perf.peers import dense_peer, modelopt_peer
-from thresher.perf.timing import graphed, median_ms
+from thresher.perf.timing import median_ms
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import BLOCK_ROWS, DecodeScreen, Phase
 from thresher.skip import attention, reference
@@ -132,7 +132,7 @@ def _planted(
         other = modelopt_peer(problem, 1e-3 if sparsity else None).run
         _require(_error(other(), peer.run(), dim=-1), f"ModelOpt, {case}")
         runs.append(other)
-    ms, peer_ms, *more = median_ms([graphed(run) for run in runs] if case.graph else runs, device)
+    ms, peer_ms, *more = median_ms(runs, device, in_graphs=case.graph)
     return Timing(
         str(case), "planted", stats.sparsity, error, ms, peer.name, peer_ms, workspace, *more
     )
@@ -172,8 +172,7 @@ def _real(
             q[rows], kv, tail, expected, skipping=skipping, scoring=scoring, routing=routing
         )
         _require(_error(out[rows], expected), name)
-    runs: list[Callable[[], object]] = [ours, peer.run]
-    ms, peer_ms = median_ms([graphed(run) for run in runs] if q.is_cuda else runs, q.device, 20)
+    ms, peer_ms = median_ms([ours, peer.run], q.device, 20, in_graphs=q.is_cuda)
     return Timing(name, "real", stats.sparsity, _error(out, peer.run()), ms, peer.name, peer_ms)
 
 

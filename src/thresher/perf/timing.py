@@ -45,9 +45,14 @@ def _times(
 
 
 def median_ms(
-    runs: Sequence[Callable[[], object]], device: torch.device, budget_ms: float = 150.0
+    runs: Sequence[Callable[[], object]],
+    device: torch.device,
+    budget_ms: float = 150.0,
+    *,
+    in_graphs: bool = False,
 ) -> list[float]:
     """The median milliseconds of each, from about `budget_ms` of warm runs apiece."""
+    runs = [graphed(run) for run in runs] if in_graphs else runs
     repeats = [
         max(1, min(100, int(budget_ms / ROUNDS / min(_times(run, 2, device))))) for run in runs
     ]

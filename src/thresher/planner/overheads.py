@@ -1,7 +1,7 @@
 """Memory that is neither weights nor activations: CUDA's own, the runner's, and the graphs."""
 
 from thresher.models.blocks import Attention, Experts, Latent
-from thresher.models.graphs import CHUNK_SIZES, SMALL_SIZES
+from thresher.models.graphs import sizes
 from thresher.planner.activations import CUBLAS_BYTES
 from thresher.planner.estimate import GIB, MIB, Estimate
 from thresher.planner.scenario import Scenario
@@ -29,12 +29,6 @@ def overhead(scenario: Scenario) -> Estimate:
     return Estimate.total(parts)
 
 
-def _graph_count(scenario: Scenario, largest: int) -> int:
-    if scenario.chunk_graphs:
-        return sum(size <= largest for size in (*SMALL_SIZES, *CHUNK_SIZES))
-    return min(largest.bit_length(), 3) + min(largest, 255) // 8 + max(largest // 16 - 15, 0)
-
-
 def graphs(scenario: Scenario, layers: range) -> Estimate:
     """A pool that all graphs share, and the driver's record of each, which grows with the layers.
 
@@ -52,8 +46,8 @@ def graphs(scenario: Scenario, layers: range) -> Estimate:
     partials = decoding * max(outputs, default=0) * 4 * _GRAPH_SPLITS * scenario.hopper
     states = mixed * 24 * scenario.model.hidden * scenario.dtype_bytes
     # MiB for each graph. Real starts give these rates, since the driver's source is closed.
-    records = _graph_count(scenario, mixed) * max(len(layers) / 8, 1)
-    records += _graph_count(scenario, decoding) * max(len(layers) / 16, 1)
+    records = len(sizes(mixed, scenario.chunk_graphs)) * max(len(layers) / 8, 1)
+    records += len(sizes(decoding, scenario.chunk_graphs)) * max(len(layers) / 16, 1)
     # The first runner takes the larger of its two first captures for the whole pool.
     pool = (sum if scenario.second_runner else max)((partials, CUBLAS_BYTES + states))
     return Estimate.around(pool + records * MIB, 0.4, 2.5)

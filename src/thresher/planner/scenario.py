@@ -154,8 +154,7 @@ class Scenario:
         if self.settings.enforce_eager:
             return 0
         if self.chunk_graphs:
-            sizes = *graphs.SMALL_SIZES, *graphs.CHUNK_SIZES
-            return max(size for size in sizes if size <= self.batch_tokens)
+            return graphs.sizes(self.batch_tokens, chunks=True)[-1]
         largest = 1024 if self.model.model_type == "gpt_oss" else min(2 * self.batch_requests, 512)
         largest = min(largest, self.batch_tokens)
         step = 1 if largest == self.batch_tokens else 16 if largest >= 256 else 8

@@ -15,15 +15,6 @@ from thresher.policy.fields import count, number
 from thresher.policy.record import Goal, Record
 from thresher.policy.rule import LENGTH_STEP, DecodeScreen, Phase, Rule
 
-SETTINGS = {
-    "name": Rule.SCREENED.value,
-    "block_rows": sizes.BLOCK_ROWS,
-    "tile_keys": sizes.TILE_KEYS,
-    "local_keys": sizes.LOCAL_KEYS,
-    "query_stride": sizes.DEFAULT_STRIDE,
-    "tail_blocks": sizes.TAIL_BLOCKS,
-}
-
 MEASURED_FROM = 0.75
 """A length's error and KL are measured from this share of it on."""
 
@@ -36,7 +27,15 @@ MIN_SPARSITY = 0.05
 
 def _settings(screen: DecodeScreen, stride: int) -> dict[str, object]:
     optional = {} if screen is DecodeScreen.EXACT else {"decode_screen": screen.value}
-    return SETTINGS | {"query_stride": stride} | optional
+    return {
+        "name": Rule.SCREENED.value,
+        "block_rows": sizes.BLOCK_ROWS,
+        "tile_keys": sizes.TILE_KEYS,
+        "local_keys": sizes.LOCAL_KEYS,
+        "query_stride": stride,
+        "tail_blocks": sizes.TAIL_BLOCKS,
+        **optional,
+    }
 
 
 @dataclass(frozen=True)
@@ -157,11 +156,8 @@ class Calibration:
     def __str__(self) -> str:
         state = "verified" if self.record.quality else "read off the stored curve"
         screen = "" if self.decode_screen is DecodeScreen.EXACT else " with the int4 decode screen"
-        rule, reach = (
-            f"screened rule{screen}, every {self.query_stride}th query",
-            self.bands[-1].length,
-        )
-        return f"{rule}, {self.record.goal} ({state}), to {reach} tokens"
+        rule = f"screened rule{screen}, every {self.query_stride}th query"
+        return f"{rule}, {self.record.goal} ({state}), to {self.bands[-1].length} tokens"
 
     def to_json(self) -> dict[str, Any]:
         bands = [

@@ -89,7 +89,7 @@ def split_small_batches_only(builder: Any, vllm_config: Any) -> None:
     for whole chunks leave attention out, and need none."""
     if largest := getattr(builder, "max_cudagraph_size", None):
         decoding = vllm_config.scheduler_config.max_num_seqs * graphed_rows(vllm_config)
-        builder.max_cudagraph_size = min(largest, max(decoding, graphs.SMALL_SIZES[-1]))
+        builder.max_cudagraph_size = min(largest, max(decoding, graphs.LARGEST_OWN))
 
 
 def shut_down(llm: Any) -> None:

@@ -34,9 +34,9 @@ def backend_flag(flags: Sequence[str]) -> str | None:
 def with_graphs(config: ModelConfig, flags: Sequence[str]) -> list[str]:
     """Adds graphs for a narrow model's prefill chunks, unless `flags` have a say in graphs."""
     chosen = any(GRAPH_FLAGS.fullmatch(flag.replace("_", "-")) for flag in flags)
-    if chosen or not graphs.is_narrow(config):
+    if chosen or not 0 < config.size("hidden_size", "n_embd", default=0) <= graphs.MAX_HIDDEN:
         return list(flags)
-    sizes = *graphs.SMALL_SIZES, *graphs.CHUNK_SIZES
+    sizes = graphs.sizes(graphs.LARGEST_CHUNK, chunks=True)  # vLLM drops those past its chunk
     return [*flags, "--cudagraph-capture-sizes", *map(str, sizes)]
 
 

@@ -69,6 +69,7 @@ def _launch(
     tensors: list[Tensor | None],
     strides: tuple[int, ...],
     own: tuple[int, int],
+    query_stride: int = rule.DEFAULT_STRIDE,
 ) -> Launch:
     """Launches a persistent grid. `own` are the two integers that differ between kernels."""
     q, strides = call.q, (call.batch.page_table.stride(0), *strides)
@@ -83,8 +84,7 @@ def _launch(
         call.plan.capacity.max_tiles,
         *call.scoring.base2,
     )
-    stride = call.plan.routing.query_stride if name == "screen" else rule.DEFAULT_STRIDE
-    variant = name, q.shape[2], q.dtype, bool(call.scoring.softcap), stride
+    variant = name, q.shape[2], q.dtype, bool(call.scoring.softcap), query_stride
     return kernel(q.get_device(), _build, *variant).launch(blocks, params)
 
 
@@ -97,7 +97,8 @@ def sampled(call: Call, first_block: int) -> Launch:
     tensors: list[Tensor | None] = [plan.blocks, plan.probes, plan.num_probes]
     tensors += [call.batch.page_table, plan.next_item, call.q, plan.seeds, plan.weights]
     blocks, own = multiprocessors(plan.device), (first_block, plan.pass_blocks)
-    return _launch("screen", call, blocks, maps, tensors, call.q.stride()[:2], own)
+    strides = call.q.stride()[:2]
+    return _launch("screen", call, blocks, maps, tensors, strides, own, plan.routing.query_stride)
 
 
 def attend(call: Call, out: Tensor, first_block: int) -> list[Launch]:
