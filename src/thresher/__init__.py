@@ -12,16 +12,16 @@ from thresher.errors import ThresherError
 
 if TYPE_CHECKING:
     from thresher import dsa
+    from thresher.attention.functional import paged_attention
+    from thresher.attention.stats import TileStats
     from thresher.integrations.transformers import use_calibration
-    from thresher.skip.attention import paged_attention
-    from thresher.skip.stats import TileStats
 
 __version__ = "0.1.0"
 __all__ = ["ThresherError", "TileStats", "dsa", "paged_attention", "use_calibration"]
 
 _HOMES = {
-    "TileStats": "thresher.skip.stats",
-    "paged_attention": "thresher.skip.attention",
+    "TileStats": "thresher.attention.stats",
+    "paged_attention": "thresher.attention.functional",
     "use_calibration": "thresher.integrations.transformers",
 }
 

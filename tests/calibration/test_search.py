@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import thresher
+from thresher.attention import functional as attention
+from thresher.attention.options import Routing, Scoring
+from thresher.bench.cases import planted
 from thresher.calibration import allocate
 from thresher.calibration.calibrate import calibrate, recall_holds
 from thresher.calibration.corpus import build_corpus
@@ -17,12 +20,9 @@ from thresher.calibration.thresholds import LOG2_GRID, kept_tiles, squared_error
 from thresher.integrations.tokenizer import HubTokenizer
 from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.models.config import load_config
-from thresher.perf.cases import planted
 from thresher.policy import checkpoint
 from thresher.policy.record import Goal, Record
 from thresher.policy.rule import Phase, Rule
-from thresher.skip import attention
-from thresher.skip.options import Routing, Scoring
 
 
 @pytest.mark.parametrize("rule", Rule)

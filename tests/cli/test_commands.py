@@ -6,12 +6,12 @@ import sys
 import pytest
 import tiny
 
+from thresher.bench import kernels
 from thresher.cli.main import main
 from thresher.cli.options import token_count
 from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import VARIABLE
-from thresher.perf import kernels
 from thresher.policy import checkpoint
 
 QUICK = "--max_model_len", "1K", "--texts", 2, "--decode-tokens", 32, "--engine", "transformers"
@@ -192,8 +192,8 @@ def test_serve_turns_dsa_on_unless_a_backend_is_chosen(flags, ours, tmp_path, mo
 def test_bench_charts_speed_against_kl(
     model_folder, calibration_file, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("thresher.perf.frontier.SPARSITIES", (0.3, 0.7))
-    monkeypatch.setattr("thresher.perf.frontier.BLASST_THRESHOLDS", (0.25,))
+    monkeypatch.setattr("thresher.bench.frontier.SPARSITIES", (0.3, 0.7))
+    monkeypatch.setattr("thresher.bench.frontier.BLASST_THRESHOLDS", (0.25,))
     flags = f"--calibration {calibration_file} --length 1024 --chart {tmp_path / 'a.svg'} --json"
     capsys.readouterr()
     assert main(["bench", str(model_folder), *flags.split()]) == 0

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
+from thresher.bench import timing
 from thresher.collect import registry
 from thresher.collect.operators import measure, values
 from thresher.collect.operators.workload import DEVICE, Workload
 from thresher.collect.tables import TABLES, Case
 from thresher.dsa import caches
-from thresher.perf import timing
 
 WEIGHTS = {
     "weight": ((96, 64), torch.bfloat16),

@@ -11,19 +11,19 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from thresher.attention import device
+from thresher.attention.backends.triton.order import sort_items
+from thresher.attention.options import Routing, Scoring, Skipping, Thresholds
+from thresher.attention.stats import TileStats
+from thresher.bench.cases import planted
 from thresher.dsa import Shard
 from thresher.dsa import device as dsa_device
-from thresher.dsa.kernels import writes
-from thresher.dsa.kernels.indexer import gather_keys
-from thresher.dsa.kernels.plan import Plan
-from thresher.dsa.kernels.slots import find_slots
+from thresher.dsa.backends.triton import writes
+from thresher.dsa.backends.triton.indexer import gather_keys
+from thresher.dsa.backends.triton.plan import Plan
+from thresher.dsa.backends.triton.slots import find_slots
 from thresher.dsa.synthetic import Source
-from thresher.perf.cases import planted
 from thresher.policy.rule import Rule
-from thresher.skip import device
-from thresher.skip.kernels.order import sort_items
-from thresher.skip.options import Routing, Scoring, Skipping, Thresholds
-from thresher.skip.stats import TileStats
 
 
 def compile_only(function, grid):

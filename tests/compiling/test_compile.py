@@ -10,10 +10,10 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-from thresher.dsa.cuda import launch as dsa_launch
+from thresher.attention.backends.sm90 import launch
+from thresher.attention.key_copy import launch as sketch_launch
+from thresher.dsa.backends.sm90 import launch as dsa_launch
 from thresher.gpu import runtime
-from thresher.skip.hopper import launch
-from thresher.skip.sketch import launch as sketch_launch
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}
 

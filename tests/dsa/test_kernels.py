@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 from thresher.dsa import Shard, caches, device, reference, selection
-from thresher.dsa.cuda import launch
-from thresher.dsa.kernels import writes
-from thresher.dsa.kernels.indexer import gather_keys
-from thresher.dsa.kernels.plan import Plan
-from thresher.dsa.kernels.slots import find_slots
+from thresher.dsa.backends.sm90 import launch
+from thresher.dsa.backends.triton import writes
+from thresher.dsa.backends.triton.indexer import gather_keys
+from thresher.dsa.backends.triton.plan import Plan
+from thresher.dsa.backends.triton.slots import find_slots
 from thresher.paging.tokens import slots_of, tokens_of
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import thresher
+from thresher.bench.server import Server
 from thresher.cli.main import main
-from thresher.perf.server import Server
 from thresher.policy import checkpoint
 from thresher.policy.rule import Phase
 

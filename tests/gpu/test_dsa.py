@@ -13,10 +13,10 @@ import torch
 from dsa_cases import expected_indices, make_case
 
 from thresher import dsa
+from thresher.bench.dsa_cases import IndexerCase, MlaCase
+from thresher.bench.server import Server
 from thresher.dsa.synthetic import Source
 from thresher.integrations.vllm import compat
-from thresher.perf.dsa_cases import IndexerCase, MlaCase
-from thresher.perf.server import Server
 
 pytestmark = pytest.mark.gpu
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import thresher
-from thresher.perf.cases import planted
-from thresher.perf.peers import dense_peer, modelopt_peer
+from thresher.bench.cases import planted
+from thresher.bench.peers import dense_peer, modelopt_peer
 
 pytestmark = pytest.mark.gpu
 MIXED = [(1, 5000), (700, 3000), (1, 300), (129, 129)]

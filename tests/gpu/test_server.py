@@ -23,10 +23,10 @@ import pytest
 import tiny
 import torch
 
+from thresher.bench.server import Server
 from thresher.calibration import tasks
 from thresher.calibration.texts import Split, builtin_texts
 from thresher.integrations.vllm import compat
-from thresher.perf.server import Server
 from thresher.policy import checkpoint
 from thresher.policy.rule import Phase
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from thresher.attention.options import NEVER
 from thresher.integrations.vllm import compat, metrics, routing, serve
 from thresher.models.config import ModelConfig
 from thresher.policy import checkpoint
-from thresher.skip.options import NEVER
 
 
 def test_an_untested_version_is_warned_of():

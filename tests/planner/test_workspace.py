@@ -11,9 +11,9 @@ import torch
 from planner.examples import LLAMA_8B, dense
 
 from thresher import ThresherError
+from thresher.attention import device
+from thresher.attention.options import Routing
 from thresher.policy.rule import BLOCK_ROWS, Rule
-from thresher.skip import device
-from thresher.skip.options import Routing
 
 SCALE_FACTORS = {"config_groups": {"a": {"algorithm": "skip_softmax", "threshold_scale_factor": 9}}}
 CALIBRATION = Path(__file__).parents[1] / "policy/version-1.json"

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from thresher import ThresherError
+from thresher.attention.options import Skipping
 from thresher.policy import checkpoint, modelopt
 from thresher.policy.modelopt import Fit, ScaleFactors
 from thresher.policy.record import Goal
 from thresher.policy.rule import Phase
-from thresher.skip.options import Skipping
 
 FITS = {"prefill": {"a": 8.0, "b": 8.0}, "decode": {"a": 0.1, "b": 10.0}}
 FITTED = {"formula": "a * exp(b * target_sparsity)", **FITS}

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thresher.attention import functional as attention
+from thresher.attention.options import Routing, Scoring
 from thresher.calibration.replay import Layer, Segment
 from thresher.calibration.thresholds import kept_tiles, squared_errors
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.calibration import MEASURED_FROM
 from thresher.policy.rule import BLOCK_ROWS, DEFAULT_STRIDE, Phase, Rule
-from thresher.skip import attention
-from thresher.skip.options import Routing, Scoring
 
 ERROR_ROWS = 128
 """Queries per text, length and phase whose error is measured."""

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thresher.attention import functional as attention
+from thresher.attention.options import Routing, Scoring, Skipping
+from thresher.attention.stats import TileStats
 from thresher.calibration.collector import Collector
 from thresher.calibration.engine import Extras
 from thresher.calibration.replay import Layer, Segment, segments
@@ -15,9 +18,6 @@ from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import Phase, Rule
-from thresher.skip import attention
-from thresher.skip.options import Routing, Scoring, Skipping
-from thresher.skip.stats import TileStats
 
 COMPARED_ROWS = 64
 """Logits are kept and compared in pieces of this many positions, to bound temporary memory."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from thresher.attention.options import Scoring
 from thresher.integers import cdiv
 from thresher.policy.curve import OFF
 from thresher.policy.rule import TILE_KEYS
-from thresher.skip.options import Scoring
 
 LOG2_GRID = [OFF] + [step / 2 for step in range(-40, 0)]
 """The thresholds tried, as base-2 logarithms."""

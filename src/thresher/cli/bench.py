@@ -26,7 +26,7 @@ SERVER_MEMORY_SHARE = 0.4
 def _planted(modelopt: bool, **shape: int) -> list[Any]:
     import torch
 
-    from thresher.perf.kernels import bench_planted
+    from thresher.bench.kernels import bench_planted
 
     device = torch.device("cuda" if engines.on_gpu() else "cpu")
     if modelopt and device.type != "cuda":
@@ -37,8 +37,8 @@ def _planted(modelopt: bool, **shape: int) -> list[Any]:
 def _real(
     config: ModelConfig, policy: Policy, text: list[int], page_size: int, trust: bool
 ) -> list[Any]:
+    from thresher.bench.kernels import bench_real
     from thresher.integrations.transformers_engine import TransformersEngine
-    from thresher.perf.kernels import bench_real
 
     return bench_real(TransformersEngine(config, trust_remote_code=trust), policy, text, page_size)
 
@@ -53,8 +53,8 @@ def _frontier(
     chart: Path,
     as_json: bool,
 ) -> None:
+    from thresher.bench.frontier import bench_frontier
     from thresher.integrations.transformers_engine import TransformersEngine
-    from thresher.perf.frontier import bench_frontier
     from thresher.report.frontier import speed_against_kl
 
     engine = TransformersEngine(config, trust_remote_code=trust)
@@ -74,8 +74,8 @@ def _frontier(
 def _served(
     config: ModelConfig, settings: Options, texts: list[list[int]], requests: int, flags: list[str]
 ) -> list[Any]:
-    from thresher.perf.server import Server
-    from thresher.perf.serving import DECODE_TOKENS, bench_serving
+    from thresher.bench.server import Server
+    from thresher.bench.serving import DECODE_TOKENS, bench_serving
 
     shape, max_len = config.attention, len(texts[0]) + DECODE_TOKENS
     token_bytes = 4 * shape.num_layers * shape.num_kv_heads * shape.head_dim
@@ -114,7 +114,7 @@ def _dsa(as_json: bool) -> None:
 
     if not engines.on_gpu():
         raise ThresherError("bench dsa needs a GPU")
-    from thresher.perf.dsa import bench_dsa, geometric_means
+    from thresher.bench.dsa import bench_dsa, geometric_means
 
     results = bench_dsa(torch.device("cuda", torch.cuda.current_device()), output.track)
     machine, means = _machine(as_json), geometric_means(results)
@@ -223,7 +223,7 @@ def command(
         shape = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
         _print(_planted(modelopt, **shape, page_size=block_size), False, as_json, None)
         return
-    from thresher.perf.serving import DECODE_TOKENS
+    from thresher.bench.serving import DECODE_TOKENS
 
     config = load_config(model)
     settings = Options(

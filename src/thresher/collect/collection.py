@@ -13,7 +13,7 @@ from thresher.collect.export import COLUMNS_VERSION
 from thresher.collect.tables import SPREAD, TABLES, WORK, Row, Table
 from thresher.errors import ThresherError, first_line
 from thresher.files import read_text
-from thresher.policy.fields import number, reading
+from thresher.validation import number, reading
 
 WORDS = (
     *("gemm_dtype", "moe_dtype", "attn_dtype", "kv_cache_dtype", "mla_dtype", "gemm_type"),

@@ -15,7 +15,7 @@ from pathlib import Path
 from thresher.collect.machine import Machine
 from thresher.collect.tables import MEASURED, Case, Row
 from thresher.errors import ThresherError
-from thresher.policy.fields import reading
+from thresher.validation import reading
 
 NAME, FORMAT, VERSION = "journal.jsonl", "thresher-collection", 1
 FAILURE = "cause", "message"

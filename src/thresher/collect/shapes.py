@@ -8,7 +8,7 @@ from thresher.collect.tables import Case, Row
 from thresher.errors import ThresherError
 from thresher.integers import round_up
 from thresher.models.config import ModelConfig
-from thresher.policy.fields import reading
+from thresher.validation import reading
 
 BF16, FP8, FP8_BLOCK, MXFP4 = "bfloat16", "fp8", "fp8_block", "w4a16_mxfp4"
 FP8_BLOCK_SIZE = 128

@@ -1,6 +1,6 @@
 """DeepSeek Sparse Attention: an indexer scores every key, and MLA attends to the top k."""
 
-from thresher.dsa.calls import select, sparse_mla, topk, write_index_keys, write_latents
+from thresher.dsa.api import select, sparse_mla, topk, write_index_keys, write_latents
 from thresher.dsa.shard import Shard
 from thresher.dsa.warmup import prewarm
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from thresher.dsa import peers, selection
+from thresher.dsa.backends.sm90 import launch as cuda
+from thresher.dsa.backends.triton import indexer as triton_indexer
+from thresher.dsa.backends.triton import mla as triton_mla
+from thresher.dsa.backends.triton.plan import TILE_KEYS, Plan
 from thresher.dsa.caches import LATENT_DIM
-from thresher.dsa.cuda import launch as cuda
 from thresher.dsa.dispatch import DEEP_GEMM, FLASH_MLA, Variant, to_peers
-from thresher.dsa.kernels import indexer as triton_indexer
-from thresher.dsa.kernels import mla as triton_mla
-from thresher.dsa.kernels.plan import TILE_KEYS, Plan
 from thresher.gpu.devices import capability, multiprocessors
 from thresher.integers import cdiv
 

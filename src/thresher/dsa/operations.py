@@ -23,7 +23,7 @@ def topk(scores: Tensor, indices: Tensor, **options: Tensor) -> None:
 def write_index_keys(cache: Tensor, slots: Tensor, keys: Tensor) -> None:
     if not cache.is_cuda:
         return caches.write_index_keys(cache, slots, keys)
-    from thresher.dsa.kernels import writes
+    from thresher.dsa.backends.triton import writes
 
     writes.write_index_keys(cache, slots, keys)
 
@@ -31,7 +31,7 @@ def write_index_keys(cache: Tensor, slots: Tensor, keys: Tensor) -> None:
 def write_latents(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     if not cache.is_cuda:
         return caches.write_latents(cache, slots, rows)
-    from thresher.dsa.kernels import writes
+    from thresher.dsa.backends.triton import writes
 
     writes.write_latents(cache, slots, rows)
 
@@ -39,7 +39,7 @@ def write_latents(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
 def quantise_queries(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     if not q.is_cuda:
         return caches.quantise_queries(q, weights)
-    from thresher.dsa.kernels import writes
+    from thresher.dsa.backends.triton import writes
 
     return writes.quantise_queries(q, weights)
 
@@ -63,7 +63,7 @@ class Indexer:
     ) -> None:
         self.shard, self.scratch_bytes, self.plan = shard, scratch_bytes, None
         if device.type == "cuda":
-            from thresher.dsa.kernels.plan import Plan
+            from thresher.dsa.backends.triton.plan import Plan
 
             self.plan = Plan(max_tokens, heads, shard, scratch_bytes, device)
 
@@ -147,7 +147,7 @@ def attend_locally(
             counter += (slots >= 0).any(1).sum()
         return reference.sparse_mla(torch.cat(q, -1), cache, slots, scale)
     from thresher.dsa import device
-    from thresher.dsa.kernels.slots import find_slots
+    from thresher.dsa.backends.triton.slots import find_slots
 
     slots, lengths = find_slots(positions, page_table, requests, cache.shape[1], shard, counter)
     return device.sparse_mla(q, cache, slots, lengths, scale)

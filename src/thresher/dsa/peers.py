@@ -8,10 +8,10 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from thresher.dsa.backends.triton.indexer import gather_keys
+from thresher.dsa.backends.triton.plan import TILE_KEYS, Plan
 from thresher.dsa.caches import LATENT_DIM, ROPE_DIM
 from thresher.dsa.dispatch import DEEP_GEMM
-from thresher.dsa.kernels.indexer import gather_keys
-from thresher.dsa.kernels.plan import TILE_KEYS, Plan
 from thresher.gpu.devices import capability, multiprocessors
 
 FLASH_MLA_HEADS = 64, 128

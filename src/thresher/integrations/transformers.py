@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
+from thresher.attention import functional as attention
+from thresher.attention.options import NEVER, Routing, Scoring, Skipping
+from thresher.attention.stats import TileStats
 from thresher.calibration.replay import Layer
 from thresher.errors import ThresherError
 from thresher.integers import next_power_of_2
@@ -21,9 +24,6 @@ from thresher.paging.cache import PagedKV
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import DecodeScreen, Phase
-from thresher.skip import attention
-from thresher.skip.options import NEVER, Routing, Scoring, Skipping
-from thresher.skip.stats import TileStats
 
 NAME = "thresher"
 

@@ -10,6 +10,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from thresher.attention.functional import sketched
+from thresher.attention.options import Scoring
 from thresher.calibration.engine import NO_EXTRAS, Extras
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.replay import Layer
@@ -20,8 +22,6 @@ from thresher.models.config import ModelConfig
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, DecodeScreen
-from thresher.skip.attention import sketched
-from thresher.skip.options import Scoring
 
 CPU_CACHE_BYTES = 1 << 29
 

@@ -11,7 +11,7 @@ from thresher.models.families import FAMILIES, MULTIMODAL, Family
 from thresher.models.fields import Fields
 from thresher.models.rope import Rope, read_rope
 from thresher.models.vision import Tower
-from thresher.policy.fields import reading
+from thresher.validation import reading
 
 _MAY_BE_NULL = ("sliding_window", "attention_chunk_size", "max_window_layers")
 

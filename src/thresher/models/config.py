@@ -6,8 +6,8 @@ from typing import Any
 
 from thresher.errors import ThresherError
 from thresher.files import read_json
-from thresher.policy.fields import count, reading
 from thresher.policy.record import AttentionShape
+from thresher.validation import count, reading
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thresher.errors import ThresherError
-from thresher.policy.fields import count
+from thresher.validation import count
 
 MAX_LAYERS = 1024
 

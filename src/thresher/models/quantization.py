@@ -10,7 +10,7 @@ from typing import Any
 from thresher.errors import ThresherError
 from thresher.integers import cdiv
 from thresher.models.fields import Fields
-from thresher.policy.fields import count
+from thresher.validation import count
 
 WHOLE = 1 << 30
 """A block of scales that spans the matrix."""

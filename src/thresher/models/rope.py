@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from thresher.models.fields import Fields
-from thresher.policy.fields import number
+from thresher.validation import number
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from thresher.errors import ThresherError
 from thresher.files import read_json
-from thresher.policy.fields import reading
+from thresher.validation import reading
 
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""

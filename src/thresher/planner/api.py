@@ -18,8 +18,8 @@ from thresher.planner.scenario import Scenario
 from thresher.planner.settings import DTYPE_BYTES, LONGEST, MAX_BYTES, EngineSettings
 from thresher.planner.source import read_source
 from thresher.policy import checkpoint
-from thresher.policy.fields import count, number, reading
 from thresher.policy.rule import DecodeScreen
+from thresher.validation import count, number, reading
 
 
 def _choose_gpu(name: str | None, memory: int | None, required: bool) -> Gpu | None:
@@ -100,8 +100,7 @@ def plan(
         source.stored_ratio,
         count(gpu_memory_in_use, "--gpu-memory-in-use", 0, MAX_BYTES),
         {part: count(size, part, 0, MAX_BYTES) for part, size in (measured or {}).items()},
-        policy is not None,
-        policy is not None and policy.decode_screen is DecodeScreen.INT4,
+        policy,
     )
     outcome = evaluate(scenario)
     longest = advice.longest_context(outcome)

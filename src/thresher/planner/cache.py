@@ -15,7 +15,7 @@ from thresher.models.blocks import Attention, Block, Latent, Recurrent
 from thresher.models.layers import granite_mamba
 from thresher.planner.scenario import Scenario
 from thresher.planner.settings import FP8_DTYPES, PER_TOKEN_DTYPES, SPARSE_MLA_DTYPES
-from thresher.policy.rule import sketch_bytes
+from thresher.policy.rule import key_copy_bytes
 
 _MAMBA_CHUNKS = {"granitemoehybrid": ("mamba_chunk_size", 256), "nemotron_h": ("chunk_size", 128)}
 
@@ -72,16 +72,16 @@ def _token_bytes(scenario: Scenario, block: Block) -> int:
     return 0
 
 
-def _sketch_bytes(scenario: Scenario, block: Block) -> int:
+def _key_copy_bytes(scenario: Scenario, block: Block) -> int:
     """What a token adds to a page's padding, once the size of a block is chosen."""
-    if not scenario.sketched or not isinstance(block, Attention):
+    if not scenario.copies_keys or not isinstance(block, Attention):
         return 0
     if scenario.kv_dtype in FP8_DTYPES or scenario.settings.kv_offloading_size:
         raise ThresherError(
             "the int4 decode screen takes neither an FP8 cache nor offloading; "
             "pass --decode-screen exact"
         )
-    return block.num_kv_heads * sketch_bytes(block.head_dim)
+    return block.num_kv_heads * key_copy_bytes(block.head_dim)
 
 
 def _state_bytes(scenario: Scenario, block: Recurrent) -> int:
@@ -152,7 +152,7 @@ def make_pool(scenario: Scenario) -> Pool:
         if isinstance(block, Attention | Latent | Recurrent):
             local = (block.window, block.chunk) if isinstance(block, Attention) else (0, 0)
             by_lifetime[Lifetime(*local, isinstance(block, Recurrent))].append(index)
-            per_token[index] = _token_bytes(scenario, block) + _sketch_bytes(scenario, block)
+            per_token[index] = _token_bytes(scenario, block) + _key_copy_bytes(scenario, block)
             cached.append(block)
     if not any(per_token.values()):
         raise ThresherError(f"{scenario.model.name} without attention layers cannot be sized")

@@ -17,6 +17,7 @@ from thresher.models.vision import Tower
 from thresher.planner.estimate import GIB
 from thresher.planner.releases import Release
 from thresher.planner.settings import DTYPE_BYTES, LONGEST, EngineSettings
+from thresher.policy.checkpoint import Policy
 
 _SECOND_RUNNER_MOE = ("deepseek_v2", "granitemoe", "qwen2_moe")
 UNCHUNKED_LENGTH = 32768
@@ -32,12 +33,20 @@ class Scenario:
     stored_ratio: float | None = None  # of the checkpoint's bytes to those that its config implies
     bytes_in_use: int = 0  # by other processes
     measured: Mapping[str, int] = field(default_factory=dict)
-    with_thresher: bool = False
-    sketched: bool = False  # whether pages also hold the int4 decode screen's copy of their keys
+    policy: Policy | None = None  # that `thresher serve` would serve with
     budget_error: int = 0  # bytes that the cache is supposed to get beyond the estimate
 
     def changed(self, **settings: Any) -> Self:
         return replace(self, settings=replace(self.settings, **settings))
+
+    @property
+    def with_thresher(self) -> bool:
+        return self.policy is not None
+
+    @property
+    def copies_keys(self) -> bool:
+        """Whether pages also hold the 4-bit copy of their keys."""
+        return self.policy is not None and self.policy.copies_keys
 
     def _gpu_is(self, pattern: str) -> bool:
         return bool(self.gpu and re.search(rf"\b({pattern})\b", self.gpu.name))

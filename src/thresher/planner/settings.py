@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 from thresher.errors import ThresherError
-from thresher.policy.fields import count, number
+from thresher.validation import count, number
 
 DTYPE_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "half": 2, "float32": 4, "float": 4}
 FP8_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc")

@@ -12,7 +12,7 @@ from thresher.models.config import ModelConfig, load_config
 from thresher.models.quantization import Quantization, UnknownQuantization, read_quantization
 from thresher.models.safetensors import stored_tensors
 from thresher.planner.parameters import stored_bytes
-from thresher.policy.fields import reading
+from thresher.validation import reading
 
 _MODELOPT_FILE = "hf_quant_config.json"
 _LEFT_OUT = re.compile(r"(^|\.)(mtp|rotary_emb|g_idx|qzeros|weight_zero_point)(\.|$)")

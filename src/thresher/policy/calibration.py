@@ -11,9 +11,9 @@ import numpy as np
 from thresher.errors import ThresherError
 from thresher.policy import rule as sizes
 from thresher.policy.curve import OFF, Curve, Floats
-from thresher.policy.fields import count, number
 from thresher.policy.record import Goal, Record
 from thresher.policy.rule import LENGTH_STEP, DecodeScreen, Phase, Rule
+from thresher.validation import count, number
 
 MEASURED_FROM = 0.75
 """A length's error and KL are measured from this share of it on."""
@@ -84,6 +84,10 @@ class Calibration:
 
     rule: ClassVar[Rule] = Rule.SCREENED
     per_key: ClassVar[bool] = False
+
+    @property
+    def copies_keys(self) -> bool:
+        return self.decode_screen is DecodeScreen.INT4
 
     def min_length(self, phase: Phase, min_sparsity: float = 0.0) -> int | None:
         """Shorter requests are dense. None if no length skips more than `min_sparsity`."""

@@ -7,10 +7,10 @@ from thresher.errors import ThresherError
 from thresher.files import check_writable, read_json, write_json
 from thresher.policy import modelopt
 from thresher.policy.calibration import Calibration
-from thresher.policy.fields import reading
 from thresher.policy.modelopt import ScaleFactors
 from thresher.policy.record import FORMAT, AttentionShape, Goal
 from thresher.policy.rule import DecodeScreen, Rule
+from thresher.validation import reading
 
 Policy = Calibration | ScaleFactors
 

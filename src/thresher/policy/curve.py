@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thresher.errors import ThresherError
-from thresher.policy.fields import number
 from thresher.policy.record import AttentionShape
+from thresher.validation import number
 
 Floats = NDArray[np.float64]
 

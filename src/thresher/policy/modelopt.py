@@ -14,9 +14,9 @@ import numpy as np
 from thresher import __version__
 from thresher.errors import ThresherError
 from thresher.policy.curve import Floats
-from thresher.policy.fields import number
 from thresher.policy.record import Goal, Record
 from thresher.policy.rule import DEFAULT_STRIDE, DecodeScreen, Phase, Rule
+from thresher.validation import number
 
 KEY = "sparse_attention_config"
 FORMULA = "a * exp(b * target_sparsity)"
@@ -77,6 +77,7 @@ class ScaleFactors:
 
     rule: ClassVar[Rule] = Rule.BLASST
     decode_screen: ClassVar[DecodeScreen] = DecodeScreen.EXACT
+    copies_keys: ClassVar[bool] = False
     query_stride: ClassVar[int] = DEFAULT_STRIDE  # unused: `blasst` weighs by every query
 
     def with_screen(self, screen: DecodeScreen) -> Self:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from thresher import __version__
 from thresher.errors import ThresherError
-from thresher.policy.fields import count, number
+from thresher.validation import count, number
 
 FORMAT, VERSION = "thresher-calibration", 1
 DEFAULT_MAX_KL = 0.01

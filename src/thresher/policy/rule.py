@@ -49,7 +49,7 @@ class DecodeScreen(StrEnum):
     INT4 = "int4"
 
 
-def sketch_bytes(head_dim: int) -> int:
+def key_copy_bytes(head_dim: int) -> int:
     """Of one key's 4-bit copy: its codes, and its range as two bfloat16."""
     return head_dim // 2 + 4
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from thresher.perf.frontier import Point
+from thresher.bench.frontier import Point
 from thresher.policy.rule import Rule
 from thresher.report.charts import new_figure, to_svg
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from thresher.bench.timing import steady_ms
 from thresher.collect.operators.workload import DEVICE
 from thresher.collect.tables import Case
-from thresher.perf.timing import steady_ms
 
 
 @cache

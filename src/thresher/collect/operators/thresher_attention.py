@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
+from thresher.attention.functional import paged_attention
+from thresher.bench.cases import planted
 from thresher.collect.operators.workload import DEVICE, Workload
 from thresher.collect.tables import Case
-from thresher.perf.cases import planted
-from thresher.skip.attention import paged_attention
 
 
 @contextmanager

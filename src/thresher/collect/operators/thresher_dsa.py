@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from thresher.bench.dsa_cases import IndexerCase, MlaCase
 from thresher.collect.operators.workload import DEVICE, Workload
 from thresher.collect.shapes import FP8
 from thresher.collect.tables import Case
 from thresher.dsa.synthetic import Source
-from thresher.perf.dsa_cases import IndexerCase, MlaCase
 
 
 @contextmanager

@@ -15,16 +15,16 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.worker_base import WorkerBase
 
+from thresher.attention.functional import obstacle
+from thresher.attention.options import MAX_DECODE_ROWS, Routing
 from thresher.integrations.vllm import compat, runtime, sketching
 from thresher.integrations.vllm.layer import FP8_NAMES, Served
 from thresher.integrations.vllm.options import Options
 from thresher.integrations.vllm.runtime import Runtime
 from thresher.integrations.vllm.stepper import Step, new_plan, prewarm
-from thresher.paging import sketch
+from thresher.paging import key_copy as sketch
 from thresher.paging.batch import RaggedBatch
 from thresher.policy.rule import BLOCK_ROWS, Phase, Rule
-from thresher.skip.attention import obstacle
-from thresher.skip.options import MAX_DECODE_ROWS, Routing
 
 # This module is imported only by an engine that asked for the backend.
 DenseBackend: Any = AttentionBackendEnum[Options.from_environment().dense_backend].get_class()

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from thresher.attention.options import Scoring, Skipping
+from thresher.attention.stats import TileStats
 from thresher.calibration.replay import Layer
 from thresher.gpu.launches import Launch
-from thresher.paging import sketch
+from thresher.paging import key_copy as sketch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import Phase
-from thresher.skip.options import Scoring, Skipping
-from thresher.skip.stats import TileStats
 
 if TYPE_CHECKING:
-    from thresher.skip.sketch.launch import Writer
+    from thresher.attention.key_copy.launch import Writer
 
 FP8_NAMES = ("fp8", "fp8_e4m3")
 
@@ -56,7 +56,7 @@ class Served:
         """vLLM may try a small cache before it makes the real one."""
         key = cache.data_ptr(), cache.shape, cache.stride()
         if key not in self._writers:
-            from thresher.skip.sketch.launch import Writer
+            from thresher.attention.key_copy.launch import Writer
 
             self._writers = {key: Writer(self._pages(cache))}
         return self._writers[key]

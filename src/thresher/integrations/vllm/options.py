@@ -9,9 +9,9 @@ from typing import Self
 from thresher.models.config import ModelConfig
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
-from thresher.policy.fields import reading
 from thresher.policy.record import Goal
 from thresher.policy.rule import DecodeScreen
+from thresher.validation import reading
 
 VARIABLE = "THRESHER_OPTIONS"
 

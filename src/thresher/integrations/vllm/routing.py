@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from thresher.attention.options import MAX_DECODE_ROWS, NEVER, Routing
 from thresher.integers import cdiv
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import BLOCK_ROWS, Phase
-from thresher.skip.options import MAX_DECODE_ROWS, NEVER, Routing
 
 MIN_PREFILL_ITEMS = 64
 """Prefill is not split along the keys, so fewer (block, head) pairs leave a GPU idle."""

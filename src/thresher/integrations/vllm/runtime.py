@@ -10,6 +10,7 @@ from vllm import __version__ as vllm_version
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 
+from thresher.attention.options import NEVER, Routing, Skipping
 from thresher.calibration.engine import Extras
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.replay import Layer
@@ -22,7 +23,6 @@ from thresher.models.config import ModelConfig
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import Phase
-from thresher.skip.options import NEVER, Routing, Skipping
 
 logger = init_logger("vllm.thresher")
 

@@ -12,8 +12,8 @@ from thresher.errors import ThresherError
 from thresher.integrations.vllm.layer import FP8_NAMES
 from thresher.integrations.vllm.options import Options
 from thresher.models.config import ModelConfig
-from thresher.paging.sketch import BOX
-from thresher.policy.rule import DecodeScreen, sketch_bytes
+from thresher.paging.key_copy import BOX
+from thresher.policy.rule import DecodeScreen, key_copy_bytes
 
 _active: bool | None = None
 
@@ -50,7 +50,7 @@ def _check(vllm_config: Any) -> None:
 
 
 def _needed(spec: Any) -> int:
-    return spec.unpadded_page_size_bytes + spec.block_size * spec.num_kv_heads * sketch_bytes(
+    return spec.unpadded_page_size_bytes + spec.block_size * spec.num_kv_heads * key_copy_bytes(
         spec.head_size
     )
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from vllm.logger import init_logger
 
+from thresher.attention.backends.cpu import reference
+from thresher.attention.functional import sketched
+from thresher.attention.options import Routing
 from thresher.gpu.launches import Launch, current_stream
 from thresher.integrations.vllm.layer import Served
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.rule import BLOCK_ROWS, Phase
-from thresher.skip import reference
-from thresher.skip.attention import sketched
-from thresher.skip.options import Routing
 
 if TYPE_CHECKING:
-    from thresher.skip.kernels.plan import Plan
+    from thresher.attention.backends.triton.plan import Plan
 
 logger = init_logger("vllm.thresher")
 
@@ -52,8 +52,8 @@ class Step:
                 stats=stats,
             )
             return None
-        from thresher.skip import device
-        from thresher.skip.kernels.call import Call
+        from thresher.attention import device
+        from thresher.attention.backends.triton.call import Call
 
         call = Call(q[: self.num_tokens], kv, self.batch, self.plan, scoring, self.max_kv_len)
         return device.attend(call, out, skipping, stats, self.phases)
@@ -95,8 +95,8 @@ class Step:
 
 def new_plan(vllm_config: Any, served: Served, routing: Routing, device: torch.device) -> "Plan":
     """A plan for the scheduler's largest batch. A graph pads none beyond that."""
-    from thresher.skip import device as kernels
-    from thresher.skip.kernels.plan import Capacity
+    from thresher.attention import device as kernels
+    from thresher.attention.backends.triton.plan import Capacity
 
     scheduler = vllm_config.scheduler_config
     capacity = Capacity(

@@ -1,0 +1,1 @@
+"""Where attention runs."""

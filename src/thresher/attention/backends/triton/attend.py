@@ -1,0 +1,105 @@
+"""Exact attention of each prefill (block, head) over its listed tiles."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from thresher.attention.backends.triton.call import LENGTH_ARGUMENTS, Call
+from thresher.attention.backends.triton.tiles import (
+    BLOCK_ROWS,
+    INF,
+    TILE_KEYS,
+    accumulate,
+    head_scale,
+    load_block,
+    load_tile,
+    normalise,
+    query_offsets,
+    to_logits,
+)
+from thresher.policy import rule
+
+
+@triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])
+def _attend(
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    k: tl.tensor,
+    k_strides: tl.tuple,
+    k_scales: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    num_q_heads: tl.tensor,
+    max_tiles: tl.tensor,
+    v: tl.tensor,
+    v_strides: tl.tuple,
+    v_scales: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    blocks: tl.tensor,
+    num_blocks: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    first_block: tl.tensor,
+    GROUP: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    part = tl.num_programs(1) - 1 - tl.program_id(1)  # longest first
+    index, kv_head = part * ROWS // BLOCK_ROWS, tl.program_id(2)
+    if first_block + index >= tl.load(num_blocks):
+        return
+    request, token, num_rows, position = load_block(blocks, first_block + index)
+    head, end = kv_head * GROUP + tl.program_id(0), position + num_rows
+    rows = part * ROWS % BLOCK_ROWS + tl.arange(0, ROWS)
+    real = (rows < num_rows)[:, None]
+    queries = tl.load(q + query_offsets(q_strides, token + rows, head, HEAD_DIM), real, 0)
+    pages = page_table + request.to(tl.int64) * table_stride
+    line = index.to(tl.int64) * num_q_heads + head
+    count, tiles = tl.load(counts + line), lists + line * max_tiles
+    scale *= head_scale(k_scales, kv_head)
+
+    top, total = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, HEAD_DIM], tl.float32)
+    # Lists run newest first, so only their first entries can meet the causal mask.
+    masked = tl.minimum(count, BLOCK_ROWS // TILE_KEYS + 1)
+    for entry in tl.range(0, masked, num_stages=1):
+        keys = tl.load(tiles + entry) * TILE_KEYS + tl.arange(0, TILE_KEYS)
+        tile_k = load_tile(k, k_strides, pages, kv_head, keys, end, PAGE_SIZE, HEAD_DIM)
+        tile_v = load_tile(v, v_strides, pages, kv_head, keys, end, PAGE_SIZE, HEAD_DIM)
+        logits = to_logits(tl.dot(queries, tile_k.to(queries.dtype).T), scale, cap)
+        logits = tl.where(keys[None, :] <= position + rows[:, None], logits, -INF)
+        top, total, sums = accumulate(logits, tile_v.to(queries.dtype), top, total, sums)
+    for entry in range(masked, count):
+        keys = tl.load(tiles + entry) * TILE_KEYS + tl.arange(0, TILE_KEYS)
+        tile_k = load_tile(k, k_strides, pages, kv_head, keys, None, PAGE_SIZE, HEAD_DIM)
+        tile_v = load_tile(v, v_strides, pages, kv_head, keys, None, PAGE_SIZE, HEAD_DIM)
+        logits = to_logits(tl.dot(queries, tile_k.to(queries.dtype).T), scale, cap)
+        top, total, sums = accumulate(logits, tile_v.to(queries.dtype), top, total, sums)
+    result = normalise(sums, top, total, sinks, head) * head_scale(v_scales, kv_head)
+    tl.store(out + query_offsets(out_strides, token + rows, head, HEAD_DIM), result, real)
+
+
+LAUNCH = {64: (128, 4, 4), 128: (128, 8, 4), 256: (64, 4, 1)}
+"""Head size -> (rows per program, warps, stages)."""
+
+
+def attend(call: Call, out: Tensor, first_block: int, max_blocks: int) -> None:
+    plan = call.plan
+    rows, warps, stages = LAUNCH[call.q.shape[2]]
+    _attend[call.group, max_blocks * rule.BLOCK_ROWS // rows, call.kv.num_kv_heads](
+        **call.key_arguments(),
+        **call.value_arguments(out),
+        blocks=plan.blocks,
+        num_blocks=plan.num_blocks,
+        lists=plan.lists,
+        counts=plan.counts,
+        first_block=first_block,
+        ROWS=rows,
+        num_warps=warps,
+        num_stages=stages,
+    )

@@ -1,0 +1,283 @@
+"""Decode: screen, list and attend in one persistent kernel, split along the keys.
+
+An item is one split of one request for one KV head, with all its query heads as the rows. K is
+read once and V only for tiles that pass. The last item of a request to finish merges the splits.
+`blasst` compares a tile with all earlier ones, so it first takes every tile's maximum.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from thresher.attention.backends.triton.call import LENGTH_ARGUMENTS, Call
+from thresher.attention.backends.triton.plan import SPLIT_FIELDS
+from thresher.attention.backends.triton.tiles import (
+    INF,
+    TILE_KEYS,
+    accumulate,
+    first_local_tile,
+    head_scale,
+    load_thresholds,
+    load_tile,
+    normalise,
+    query_offsets,
+    to_logits,
+)
+from thresher.attention.options import Thresholds
+from thresher.gpu.devices import multiprocessors
+from thresher.integers import next_power_of_2
+from thresher.policy.rule import Rule
+
+
+@triton.jit
+def _logits(
+    queries: tl.tensor,
+    positions: tl.tensor,
+    tile_k: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+) -> tl.tensor:
+    logits = to_logits(tl.dot(queries, tile_k.to(queries.dtype).T), scale, cap)
+    return tl.where(keys[None, :] <= positions[:, None], logits, -INF)
+
+
+@triton.jit
+def _per_head(values: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """Gives each row the largest value among the rows of its head."""
+    if TOKENS > 1:
+        by_head = tl.reshape(values, [values.shape[0] // TOKENS, TOKENS])
+        values = tl.ravel(tl.broadcast_to(tl.max(by_head, 1, keep_dims=True), by_head.shape))
+    return values
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    real: tl.tensor,
+    num_splits: tl.tensor,
+    split_stride: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tuple:
+    """Combines a request's partial results. Other programs wrote them, so loads bypass L1."""
+    top = tl.full(real.shape, -INF, tl.float32)
+    total = tl.zeros(real.shape, tl.float32)
+    sums = tl.zeros([real.shape[0], HEAD_DIM], tl.float32)
+    for split in tl.range(0, num_splits, num_stages=1, loop_unroll_factor=4):
+        part = parts + split * split_stride
+        part_top = tl.load(part + HEAD_DIM, real, 0.0, cache_modifier=".cg")
+        part_total = tl.load(part + HEAD_DIM + 1, real, 1.0, cache_modifier=".cg")
+        columns = part[:, None] + tl.arange(0, HEAD_DIM)[None, :]
+        part_sums = tl.load(columns, real[:, None], 0.0, cache_modifier=".cg")
+        # The first split holds the first tile, which is always kept: `new_top` is finite.
+        new_top = tl.maximum(top, part_top)
+        old, new = tl.exp2(top - new_top), tl.exp2(part_top - new_top)
+        top, total = new_top, total * old + part_total * new
+        sums = sums * old[:, None] + part_sums * new[:, None]
+    return top, total, sums
+
+
+@triton.jit(
+    do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table", "table"]
+)
+def _decode(
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    k: tl.tensor,
+    k_strides: tl.tuple,
+    k_scales: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    num_q_heads: tl.tensor,
+    max_tiles: tl.tensor,
+    v: tl.tensor,
+    v_strides: tl.tuple,
+    v_scales: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    splits: tl.tensor,
+    num_splits: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    maxima: tl.tensor,
+    table: tl.tensor,
+    table_rows: tl.tensor,
+    counters: tl.tensor,
+    weights: tl.tensor,
+    listed: tl.tensor,
+    GROUP: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    MODE: tl.constexpr,
+    PER_KEY: tl.constexpr,
+    SPAN: tl.constexpr,
+    MAX_ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    num_kv_heads = num_q_heads // GROUP
+    member, row = tl.arange(0, ROWS) // TOKENS, tl.arange(0, ROWS) % TOKENS
+    lane = tl.arange(0, TILE_KEYS)
+    for item in range(tl.program_id(0), tl.load(num_splits) * num_kv_heads, tl.num_programs(0)):
+        split, kv_head = item // num_kv_heads, item % num_kv_heads
+        entry = splits + split * SPLIT_FIELDS
+        request, token = tl.load(entry).to(tl.int64), tl.load(entry + 1)
+        q_len, kv_len = tl.load(entry + 2), tl.load(entry + 3)
+        first_tile, end_tile = tl.load(entry + 4), tl.load(entry + 5)
+        heads = kv_head * GROUP + tl.minimum(member, GROUP - 1)
+        real, positions = (member < GROUP) & (row < q_len), kv_len - q_len + row
+        offsets = query_offsets(q_strides, token + row, heads, HEAD_DIM)
+        queries = tl.load(q + offsets, real[:, None], 0)
+        pages = page_table + request * table_stride
+        k_scale = scale * head_scale(k_scales, kv_head)
+        slot = heads * MAX_ROWS + row
+        if maxima is not None:
+            own_maxima = maxima + (request * num_q_heads * MAX_ROWS + slot) * (max_tiles // 2)
+        if weights is not None:
+            own_weights = weights + (request * num_q_heads + heads) * max_tiles
+        if table is not None:
+            bars = load_thresholds(table, table_rows, num_q_heads, heads, kv_len, kv_len, PER_KEY)
+
+        top, total = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
+        sums = tl.zeros([ROWS, HEAD_DIM], tl.float32)
+        skipped = 0
+        if MODE == "dense":  # over all tiles, or over those that a screen has listed
+            line = (request * num_kv_heads + kv_head) * max_tiles
+            for tile in range(first_tile, end_tile):
+                if listed is None or tl.load(listed + line + tile) != 0:
+                    keys = tile * TILE_KEYS + lane
+                    tile_k = load_tile(
+                        k, k_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM
+                    )
+                    tile_v = load_tile(
+                        v, v_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM
+                    )
+                    logits = _logits(queries, positions, tile_k, keys, k_scale, cap)
+                    top, total, sums = accumulate(
+                        logits, tile_v.to(queries.dtype), top, total, sums
+                    )
+                else:
+                    skipped += GROUP
+        elif MODE == "screened":
+            local = first_local_tile(kv_len - q_len)
+            seed = tl.where(real, -INF, INF)  # padding rows never vote
+            for tile in range(local - 1, tl.cdiv(kv_len, TILE_KEYS)):
+                keys = tl.where(tile < local, 0, tile) * TILE_KEYS + lane
+                tile_k = load_tile(k, k_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM)
+                logits = _logits(queries, positions, tile_k, keys, k_scale, cap)
+                seed = tl.maximum(seed, tl.max(logits, 1))
+            floor = tl.where(real, seed + tl.log2(bars), INF)
+            for tile in range(first_tile, end_tile):
+                keys = tile * TILE_KEYS + lane
+                tile_k = load_tile(k, k_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM)
+                logits = _logits(queries, positions, tile_k, keys, k_scale, cap)
+                forced = (tile == 0) | (tile >= local)
+                if weights is not None:
+                    weight = tl.exp2(_per_head(tl.max(logits, 1) - seed, TOKENS))
+                    tl.store(own_weights + tile, tl.where(forced, INF, weight), real & (row == 0))
+                if (tl.max((logits >= floor[:, None]).to(tl.int32)) > 0) | forced:
+                    tile_v = load_tile(
+                        v, v_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM
+                    ).to(queries.dtype)
+                    top, total, sums = accumulate(logits, tile_v, top, total, sums)
+                else:
+                    skipped += GROUP
+        elif MODE == "maxima":
+            best = top
+            for tile in range(first_tile, end_tile):
+                keys = tile * TILE_KEYS + lane
+                tile_k = load_tile(k, k_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM)
+                logits = _logits(queries, positions, tile_k, keys, k_scale, cap)
+                best = tl.maximum(tl.where(tile % 2 == 0, -INF, best), tl.max(logits, 1))
+                tl.store(own_maxima + tile // 2, best, real)
+        else:
+            earlier = tl.where(real, -INF, INF)  # padding rows never vote
+            for start in range(0, first_tile // 2, TILE_KEYS):
+                before = real[:, None] & (start + lane < first_tile // 2)[None, :]
+                line = tl.load(own_maxima[:, None] + start + lane[None, :], before, -INF)
+                earlier = tl.maximum(earlier, tl.max(line, 1))
+            for tile in range(first_tile, end_tile):
+                best = tl.load(own_maxima + tile // 2, real, -INF)
+                weight = tl.exp2(_per_head(best - earlier, TOKENS))
+                keep = real & ~(weight < bars)
+                earlier = tl.where(tile % 2 == 0, earlier, tl.maximum(earlier, best))
+                skipped += tl.sum((real & ~keep & (row == 0) & (tile % 2 == 0)).to(tl.int32))
+                if weights is not None:
+                    tl.store(own_weights + tile, weight, real & (row == 0))
+                if tl.max(keep.to(tl.int32)) > 0:
+                    keys = tile * TILE_KEYS + lane
+                    tile_k = load_tile(
+                        k, k_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM
+                    )
+                    tile_v = load_tile(
+                        v, v_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM
+                    ).to(queries.dtype)
+                    logits = _logits(queries, positions, tile_k, keys, k_scale, cap)
+                    logits = tl.where(keep[:, None], logits, -INF)
+                    top, total, sums = accumulate(logits, tile_v, top, total, sums)
+
+        if MODE != "maxima":
+            if counters is not None:
+                seen = tl.cdiv(end_tile - first_tile, SPAN) * GROUP
+                tl.atomic_add(counters, seen.to(tl.int64), sem="relaxed")
+                tl.atomic_add(counters + 1, skipped, sem="relaxed")
+            split_stride = num_q_heads * MAX_ROWS * (HEAD_DIM + 16)
+            parts = partials + slot * (HEAD_DIM + 16)
+            part = parts + split * split_stride
+            tl.store(part[:, None] + tl.arange(0, HEAD_DIM)[None, :], sums, real[:, None])
+            tl.store(part + HEAD_DIM, top, real)
+            tl.store(part + HEAD_DIM + 1, total, real)
+            tl.debug_barrier()
+            arrived, siblings = arrivals + request * num_kv_heads + kv_head, tl.load(entry + 7)
+            if tl.atomic_add(arrived, 1, sem="acq_rel") == siblings - 1:
+                tl.store(arrived, 0)
+                parts += tl.load(entry + 6) * split_stride
+                top, total, sums = _merge(parts, real, siblings, split_stride, HEAD_DIM)
+                result = normalise(sums, top, total, sinks, heads) * head_scale(v_scales, kv_head)
+                offsets = query_offsets(out_strides, token + row, heads, HEAD_DIM)
+                tl.store(out + offsets, result, real[:, None])
+
+
+def decode(
+    call: Call,
+    out: Tensor,
+    rule: Rule,
+    thresholds: Thresholds | None,
+    counters: Tensor | None,
+    weights: Tensor | None,
+    listed: Tensor | None,
+) -> None:
+    """Writes the decode rows of `out`, and tile weights by request into `weights` if given."""
+    plan, max_rows = call.plan, call.plan.routing.max_decode_rows
+    two_passes = thresholds is not None and rule is Rule.BLASST
+    modes = ["maxima", "blasst"] if two_passes else ["screened" if thresholds else "dense"]
+    tokens = next_power_of_2(max_rows)
+    rows = max(16, next_power_of_2(call.group) * tokens)
+    # Occupancy hides the wait for V, so registers are capped to fit this many programs.
+    programs = 4 if rows * call.q.shape[2] <= 16 * 128 else 2
+    for mode in modes:
+        _decode[(programs * multiprocessors(plan.device),)](
+            **call.key_arguments(),
+            **call.value_arguments(out),
+            splits=plan.splits,
+            num_splits=plan.num_splits,
+            partials=plan.partials,
+            arrivals=plan.arrivals,
+            maxima=plan.maxima if two_passes else None,
+            table=thresholds.table if thresholds else None,
+            table_rows=len(thresholds.table) if thresholds else 0,
+            counters=counters,
+            weights=weights,
+            listed=listed,
+            MODE=mode,
+            PER_KEY=thresholds is not None and thresholds.per_key,
+            SPAN=rule.tile_span,
+            MAX_ROWS=max_rows,
+            TOKENS=tokens,
+            ROWS=rows,
+            num_stages=2,
+            maxnreg=min(512 // programs, 255),
+        )

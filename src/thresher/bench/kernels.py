@@ -1,0 +1,227 @@
+"""Our kernels beside the dense peer. Selection is timed with them; outputs are checked first."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from thresher.attention import functional as attention
+from thresher.attention.backends.cpu import reference
+from thresher.attention.options import NEVER, Routing, Scoring, Skipping, Thresholds
+from thresher.attention.stats import TileStats
+from thresher.bench.cases import Problem, paged, planted
+from thresher.bench.peers import dense_peer, modelopt_peer
+from thresher.bench.timing import median_ms
+from thresher.calibration.engine import Track
+from thresher.calibration.replay import Layer
+from thresher.integrations.transformers_engine import TransformersEngine
+from thresher.paging.cache import PagedKV
+from thresher.policy.checkpoint import Policy
+from thresher.policy.rule import BLOCK_ROWS, DecodeScreen, Phase
+
+TOLERANCE = 0.02
+"""Relative error allowed between outputs that differ only by rounding."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    case: str
+    data: str  # "planted" or "real"
+    sparsity: float
+    error: float  # relative to the peer's dense output
+    ms: float
+    peer: str
+    peer_ms: float
+    workspace_bytes: int | None = None
+    modelopt_ms: float | None = None
+
+    @property
+    def speedup(self) -> float:
+        return self.peer_ms / self.ms
+
+
+@dataclass(frozen=True)
+class Case:
+    """`requests` alike, of `q_len` new tokens among `kv_len`. Sparsity 0 turns skipping off."""
+
+    requests: int
+    q_len: int
+    kv_len: int
+    sparsities: tuple[float, ...]
+    graph: bool = False
+    sketched: bool = False
+
+    def __str__(self) -> str:
+        if self.q_len > 1:
+            return f"prefill {self.q_len} of {self.kv_len}"
+        return (
+            f"decode {self.requests} x {self.kv_len}"
+            + ", graph" * self.graph
+            + ", int4" * self.sketched
+        )
+
+
+GPU_CASES = (
+    Case(1, 32768, 32768, (0, 0.5, 0.75, 0.9)),
+    Case(1, 8192, 131072, (0, 0.5, 0.75, 0.9)),
+    Case(32, 1, 32768, (0, 0.75, 0.85)),
+    Case(32, 1, 32768, (0, 0.75, 0.85), graph=True),
+    Case(1, 1, 131072, (0, 0.85), graph=True),
+    Case(32, 1, 32768, (0.75, 0.85), sketched=True),
+    Case(32, 1, 32768, (0.85,), graph=True, sketched=True),
+    Case(1, 1, 131072, (0.85,), graph=True, sketched=True),
+)
+CPU_CASES = (Case(1, 512, 4096, (0, 0.75)), Case(2, 1, 4096, (0, 0.75)))
+
+
+def _error(out: Tensor, expected: Tensor, dim: int | None = None) -> float:
+    """Relative, over everything or for the worst vector along `dim`."""
+    return float(((out - expected).float().norm(dim=dim) / expected.float().norm(dim=dim)).max())
+
+
+def _require(error: float, case: object) -> None:
+    if not error < TOLERANCE:
+        raise RuntimeError(f"{case}: the output is off by {error:.3g}, so it was not timed")
+
+
+def _workspace(run: Callable[[], Tensor], device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    return -run().nbytes + torch.cuda.max_memory_allocated(device) - before
+
+
+def _planted(
+    case: Case, sparsity: float, device: torch.device, modelopt: bool, **shape: int
+) -> Timing:
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    lengths = [(case.q_len, case.kv_len)] * case.requests
+    problem = planted(lengths, sparsity=sparsity, dtype=dtype, device=device, **shape)  # type: ignore[arg-type]
+    peer, stats = dense_peer(problem, problem.q.shape[2] ** -0.5), TileStats()
+
+    kv = attention.sketched(problem.kv) if case.sketched else None
+    skipping = Skipping(decode=Thresholds(torch.full((1, problem.q.shape[1]), 1e-3, device=device)))
+
+    def ours(stats: TileStats | None = None) -> Tensor:
+        if kv is not None:
+            out, scoring = torch.empty_like(problem.q), Scoring(problem.q.shape[2] ** -0.5)
+            attention.attend(
+                problem.q,
+                kv,
+                problem.batch,
+                out,
+                skipping=skipping,
+                scoring=scoring,
+                routing=Routing(min_prefill_rows=NEVER),
+                stats=stats,
+            )
+            return out
+        return attention.paged_attention(
+            *problem.tensors,
+            threshold=1e-3 if sparsity else None,
+            stats=stats,
+            max_q_len=case.q_len,
+        )
+
+    error = _error(ours(stats), peer.run(), dim=-1)
+    _require(error, case)
+    workspace = _workspace(ours, device)
+    runs: list[Callable[[], object]] = [ours, peer.run]
+    if modelopt and not case.graph and not case.sketched:
+        other = modelopt_peer(problem, 1e-3 if sparsity else None).run
+        _require(_error(other(), peer.run(), dim=-1), f"ModelOpt, {case}")
+        runs.append(other)
+    ms, peer_ms, *more = median_ms(runs, device, in_graphs=case.graph)
+    return Timing(
+        str(case), "planted", stats.sparsity, error, ms, peer.name, peer_ms, workspace, *more
+    )
+
+
+def bench_planted(
+    device: torch.device, track: Track, modelopt: bool, **shape: int
+) -> Iterator[Timing]:
+    """`shape` is heads, head size and page size; see `cases.planted`."""
+    cases = GPU_CASES if device.type == "cuda" else CPU_CASES
+    for case, sparsity in track([(c, s) for c in cases for s in c.sparsities], "Planted data"):
+        yield _planted(case, sparsity, device, modelopt, **shape)
+
+
+def _real(
+    name: str, problem: Problem, skipping: Skipping, scoring: Scoring, routing: Routing
+) -> Timing:
+    q, kv, batch = problem.q, problem.kv, problem.batch
+    peer, stats, out = dense_peer(problem, scoring.scale), TileStats(), torch.empty_like(q)
+
+    def ours(stats: TileStats | None = None) -> None:
+        attention.attend(
+            q, kv, batch, out, skipping=skipping, scoring=scoring, routing=routing, stats=stats
+        )
+
+    ours(stats)
+    # The reference is slow, so it checks the first request's last block, which has the most tiles.
+    q_len = int(batch.cu_seqlens_q[1])
+    rows = slice((q_len - 1) // BLOCK_ROWS * BLOCK_ROWS, q_len)
+    if q_len == 1 or q_len - rows.start > 1:
+        starts = batch.kv_lens.new_tensor([0, q_len - rows.start])
+        tail = replace(
+            batch, page_table=batch.page_table[:1], cu_seqlens_q=starts, kv_lens=batch.kv_lens[:1]
+        )
+        expected = torch.empty_like(q[rows])
+        reference.attend(
+            q[rows], kv, tail, expected, skipping=skipping, scoring=scoring, routing=routing
+        )
+        _require(_error(out[rows], expected), name)
+    ms, peer_ms = median_ms([ours, peer.run], q.device, 20, in_graphs=q.is_cuda)
+    return Timing(name, "real", stats.sparsity, _error(out, peer.run()), ms, peer.name, peer_ms)
+
+
+def bench_real(
+    engine: TransformersEngine, policy: Policy, tokens: list[int], page_size: int
+) -> list[Timing]:
+    """Each layer's dense activations on `tokens`, under its thresholds. Times add over layers.
+
+    On a GPU both sides run in graphs, since an engine plans a batch once for all layers.
+    """
+    length, requests = len(tokens), 32 if engine.model.device.type == "cuda" else 2
+    cases = {
+        Phase.PREFILL: Case(1, length, length, ()),
+        Phase.DECODE: Case(
+            requests, 1, length, (), requests > 2, policy.decode_screen is DecodeScreen.INT4
+        ),
+    }
+    layers: dict[Phase, list[Timing]] = {phase: [] for phase in Phase}
+
+    def tap(layer: Layer, q: Tensor, kv: PagedKV, scoring: Scoring, _: Tensor) -> bool:
+        skipping = Skipping.from_policy(
+            policy, layer.index, layer.name, layer.heads, length, q.device
+        )
+        rows = torch.cat([kv.k[0], kv.v[0]], -1)
+        # Decode requests are the text's last steps, each with pages of its own.
+        prefixes = [rows[: length - back] for back in reversed(range(requests))]
+        problems = {
+            Phase.PREFILL: paged(q.contiguous(), [rows], [length], page_size=page_size),
+            Phase.DECODE: paged(
+                q[-requests:].contiguous(), prefixes, [1] * requests, page_size=page_size
+            ),
+        }
+        for phase, problem in problems.items():
+            if cases[phase].sketched:
+                problem = replace(problem, kv=attention.sketched(problem.kv))
+            fewest_rows = NEVER if phase is Phase.DECODE else 0
+            routing = Routing(min_prefill_rows=fewest_rows, query_stride=policy.query_stride)
+            layers[phase].append(_real(str(cases[phase]), problem, skipping, scoring, routing))
+        return False
+
+    engine.tap(tokens, tap)
+    return [
+        replace(
+            rows[0],
+            sparsity=sum(row.sparsity for row in rows) / len(rows),
+            error=sum(row.error for row in rows) / len(rows),
+            ms=sum(row.ms for row in rows),
+            peer_ms=sum(row.peer_ms for row in rows),
+        )
+        for rows in layers.values()
+    ]

@@ -1,0 +1,1 @@
+"""DSA's kernels, by the language they are written in."""

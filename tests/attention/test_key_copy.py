@@ -1,0 +1,75 @@
+"""The 4-bit copy of the keys on a CPU: its bytes, decode from it, and its calibration."""
+
+import json
+from dataclasses import replace
+
+import oracles
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from thresher.attention import functional as attention
+from thresher.attention.options import Routing, Scoring, Skipping, Thresholds
+from thresher.attention.stats import TileStats
+from thresher.bench.cases import planted
+from thresher.cli.main import main
+from thresher.paging import key_copy as sketch
+from thresher.policy import checkpoint
+from thresher.policy.rule import DecodeScreen
+
+
+@given(st.sampled_from([64, 128, 256]), st.sampled_from([16, 48, 21]), st.integers(-20, 20))
+def test_a_key_comes_back_within_half_a_step(head_dim, page_size, exponent):
+    torch.manual_seed(0)
+    k = (torch.randn(3, page_size, 2, head_dim) * 2.0**exponent + 1).bfloat16()
+    slots, target = torch.randperm(3 * page_size), sketch.empty(k)
+    sketch.write(target, page_size, slots, keys := k.flatten(0, 1))
+    back = sketch.read(target, slots // page_size, slots % page_size).transpose(0, 1)
+    step = (keys.float().amax(-1) - keys.float().amin(-1)) / 15
+    assert ((back - keys).abs().amax(-1) <= 0.51 * step).all()
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_the_sketch_fills_a_page_s_padding_and_nothing_else(heads_first):
+    memory = torch.zeros(3, 2 * 32 * (128 + 18), dtype=torch.bfloat16)
+    pages = memory[1:, : 2 * 32 * 128]
+    cache = pages.view(2, 2, 32, 128) if heads_first else pages.view(2, 32, 2, 128).transpose(1, 2)
+    sketch.in_padding(cache).fill_(1)
+    assert memory[1:, 2 * 32 * 128 :].all()
+    assert not pages.any()
+    assert not memory[0].any()
+
+
+def test_decode_votes_by_the_sketch_and_attends_to_the_keys():
+    problem = planted([(1, 3000)], sparsity=0.8, num_q_heads=4, num_kv_heads=2, dtype=torch.float32)
+    kv, skipping = (
+        attention.sketched(problem.kv),
+        Skipping(decode=Thresholds(torch.full((1, 4), 1e-3))),
+    )
+
+    def sparsity(kv):
+        out, stats = torch.empty_like(problem.q), TileStats()
+        options = {"scoring": Scoring(128**-0.5), "routing": Routing(), "stats": stats}
+        attention.attend(problem.q, kv, problem.batch, out, skipping=skipping, **options)
+        assert oracles.row_error(out, oracles.dense(problem)) < 1e-4
+        return stats.sparsity
+
+    assert sparsity(kv) == sparsity(problem.kv) > 0.65
+    assert sparsity(replace(kv, sketch=torch.zeros_like(kv.sketch))) == 0
+
+
+def test_a_calibration_keeps_its_screen(model_folder, calibration_file, tmp_path, capsys):
+    flags = f"--max-model-len 2048 --texts 2 --decode-tokens 32 --out {tmp_path / 'c.json'}"
+    command = ["calibrate", str(model_folder), "--engine", "transformers", *flags.split()]
+    assert main([*command, "--decode-screen", "INT4", "--rule", "blasst"]) == 1
+    assert "needs the screened rule" in capsys.readouterr().err
+    assert main([*command, "--decode-screen", "int4"]) == 0
+    own, exact = checkpoint.load(tmp_path / "c.json"), checkpoint.load(calibration_file)
+    assert (own.decode_screen, exact.decode_screen) == (DecodeScreen.INT4, DecodeScreen.EXACT)
+    assert "decode_screen" not in json.loads(calibration_file.read_text())["rule"]
+    row, exact_row = own.record.quality[-1], exact.record.quality[-1]
+    assert row.kl <= 0.01
+    assert row.decode_sparsity != exact_row.decode_sparsity
+    assert row.decode_sparsity == pytest.approx(exact_row.decode_sparsity, abs=0.1)
+    assert not own.with_screen(DecodeScreen.EXACT).record.quality
