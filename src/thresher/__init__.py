@@ -12,14 +12,23 @@ from thresher.errors import ThresherError
 
 if TYPE_CHECKING:
     from thresher import dsa
+    from thresher.attention.api import SparseAttention
     from thresher.attention.functional import paged_attention
     from thresher.attention.stats import TileStats
     from thresher.integrations.transformers import use_calibration
 
 __version__ = "0.1.0"
-__all__ = ["ThresherError", "TileStats", "dsa", "paged_attention", "use_calibration"]
+__all__ = [
+    "SparseAttention",
+    "ThresherError",
+    "TileStats",
+    "dsa",
+    "paged_attention",
+    "use_calibration",
+]
 
 _HOMES = {
+    "SparseAttention": "thresher.attention.api",
     "TileStats": "thresher.attention.stats",
     "paged_attention": "thresher.attention.functional",
     "use_calibration": "thresher.integrations.transformers",

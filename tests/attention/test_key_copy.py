@@ -6,15 +6,15 @@ from dataclasses import replace
 import oracles
 import pytest
 import torch
+from attention_cases import INT4, Layer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thresher.attention import functional as attention
-from thresher.attention.options import Routing, Scoring, Skipping, Thresholds
+from thresher.attention.api import with_key_copy
 from thresher.attention.stats import TileStats
 from thresher.bench.cases import planted
 from thresher.cli.main import main
-from thresher.paging import key_copy as sketch
+from thresher.paging import key_copy
 from thresher.policy import checkpoint
 from thresher.policy.rule import DecodeScreen
 
@@ -23,40 +23,36 @@ from thresher.policy.rule import DecodeScreen
 def test_a_key_comes_back_within_half_a_step(head_dim, page_size, exponent):
     torch.manual_seed(0)
     k = (torch.randn(3, page_size, 2, head_dim) * 2.0**exponent + 1).bfloat16()
-    slots, target = torch.randperm(3 * page_size), sketch.empty(k)
-    sketch.write(target, page_size, slots, keys := k.flatten(0, 1))
-    back = sketch.read(target, slots // page_size, slots % page_size).transpose(0, 1)
+    slots, target = torch.randperm(3 * page_size), key_copy.empty(k)
+    key_copy.write(target, page_size, slots, keys := k.flatten(0, 1))
+    back = key_copy.read(target, slots // page_size, slots % page_size).transpose(0, 1)
     step = (keys.float().amax(-1) - keys.float().amin(-1)) / 15
     assert ((back - keys).abs().amax(-1) <= 0.51 * step).all()
 
 
 @pytest.mark.parametrize("heads_first", [False, True])
-def test_the_sketch_fills_a_page_s_padding_and_nothing_else(heads_first):
+def test_the_key_copy_fills_a_page_s_padding_and_nothing_else(heads_first):
     memory = torch.zeros(3, 2 * 32 * (128 + 18), dtype=torch.bfloat16)
     pages = memory[1:, : 2 * 32 * 128]
     cache = pages.view(2, 2, 32, 128) if heads_first else pages.view(2, 32, 2, 128).transpose(1, 2)
-    sketch.in_padding(cache).fill_(1)
+    key_copy.in_padding(cache).fill_(1)
     assert memory[1:, 2 * 32 * 128 :].all()
     assert not pages.any()
     assert not memory[0].any()
 
 
-def test_decode_votes_by_the_sketch_and_attends_to_the_keys():
+def test_decode_votes_by_the_key_copy_and_attends_to_the_keys():
     problem = planted([(1, 3000)], sparsity=0.8, num_q_heads=4, num_kv_heads=2, dtype=torch.float32)
-    kv, skipping = (
-        attention.sketched(problem.kv),
-        Skipping(decode=Thresholds(torch.full((1, 4), 1e-3))),
-    )
+    kv = with_key_copy(problem.kv)
 
     def sparsity(kv):
         out, stats = torch.empty_like(problem.q), TileStats()
-        options = {"scoring": Scoring(128**-0.5), "routing": Routing(), "stats": stats}
-        attention.attend(problem.q, kv, problem.batch, out, skipping=skipping, **options)
+        Layer(replace(problem, kv=kv), "cpu", INT4, 1e-3).attend(out, stats)
         assert oracles.row_error(out, oracles.dense(problem)) < 1e-4
         return stats.sparsity
 
     assert sparsity(kv) == sparsity(problem.kv) > 0.65
-    assert sparsity(replace(kv, sketch=torch.zeros_like(kv.sketch))) == 0
+    assert sparsity(replace(kv, key_copy=torch.zeros_like(kv.key_copy))) == 0
 
 
 def test_a_calibration_keeps_its_screen(model_folder, calibration_file, tmp_path, capsys):
@@ -66,7 +62,10 @@ def test_a_calibration_keeps_its_screen(model_folder, calibration_file, tmp_path
     assert "needs the screened rule" in capsys.readouterr().err
     assert main([*command, "--decode-screen", "int4"]) == 0
     own, exact = checkpoint.load(tmp_path / "c.json"), checkpoint.load(calibration_file)
-    assert (own.decode_screen, exact.decode_screen) == (DecodeScreen.INT4, DecodeScreen.EXACT)
+    assert (own.rule.decode_screen, exact.rule.decode_screen) == (
+        DecodeScreen.INT4,
+        DecodeScreen.EXACT,
+    )
     assert "decode_screen" not in json.loads(calibration_file.read_text())["rule"]
     row, exact_row = own.record.quality[-1], exact.record.quality[-1]
     assert row.kl <= 0.01

@@ -6,10 +6,10 @@ import numpy as np
 import oracles
 import pytest
 import torch
+from attention_cases import Layer
 
 import thresher
-from thresher.attention import functional as attention
-from thresher.attention.options import Routing, Scoring
+from thresher.attention.softmax import Softmax
 from thresher.bench.cases import planted
 from thresher.calibration import allocate
 from thresher.calibration.calibrate import calibrate, recall_holds
@@ -22,25 +22,23 @@ from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.record import Goal, Record
-from thresher.policy.rule import Phase, Rule
+from thresher.policy.rule import BLASST, SCREENED, Phase
 
 
-@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("rule", [SCREENED, BLASST], ids=str)
 def test_one_screen_gives_the_count_and_error_of_every_threshold(rule):
     shape = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "dtype": torch.float32}
-    problem, scoring = planted([(400, 1500)], sparsity=0.6, **shape), Scoring(0.05)
+    problem, softmax = planted([(400, 1500)], sparsity=0.6, **shape), Softmax(0.05)
     q, kv, batch = problem.q, problem.kv, problem.batch
-    weights = attention.screen(q, kv, batch, rule=rule, scoring=scoring, routing=Routing())[
-        Phase.PREFILL
-    ]
+    scores = Layer(problem, "cpu", rule, softmax=softmax).screen()[Phase.PREFILL]
     rows, (k, v) = torch.arange(400), kv.gather(batch.page_table[0], 1500)
     projection, norms = torch.randn(4, 16, 9), torch.rand(400) + 1
     gram = projection @ projection.mT
-    errors = squared_errors(q, rows + 1100, weights[rows // 128], k, v, scoring, gram, norms)
-    kept = kept_tiles(weights[..., :: rule.tile_span]).sum(0)
+    errors = squared_errors(q, rows + 1100, scores[rows // 128], k, v, softmax, gram, norms)
+    kept = kept_tiles(scores[..., :: rule.span]).sum(0)
     for step in (-12, -5, -2):
         stats, index = thresher.TileStats(), LOG2_GRID.index(step)
-        out = thresher.paged_attention(*problem.tensors, 0.05, 2.0**step, rule, stats)
+        out = thresher.paged_attention(*problem.tensors, 0.05, 2.0**step, rule.name, stats)
         change = (out - oracles.dense(problem, scale=0.05).float()).transpose(0, 1) / norms[:, None]
         assert stats.tiles() == (kept[0], kept[0] - kept[index])
         expected = (change @ projection).square().sum((1, 2))
@@ -97,16 +95,16 @@ def test_the_stride_that_is_faster_at_the_same_error_is_verified_and_kept(model_
             (report,) = super().run(sample, policy, extras)
             if extras.timed:
                 assert report["ms"] > 0
-                timed[policy.query_stride] = policy.bands[0]
-                report["ms"] += 1e6 * (policy.query_stride != faster)
+                timed[policy.rule.query_stride] = policy.bands[0]
+                report["ms"] += 1e6 * (policy.rule.query_stride != faster)
             elif policy and sample in corpus.held_out:
-                verified.add(policy.query_stride)
+                verified.add(policy.rule.query_stride)
             return [report]
 
     record = Record("tiny", config.attention, Goal(5e-4))
     policy = calibrate(Biased(config), corpus, record, strides=(8, 16), rounds=2)
     assert verified == {faster}
-    assert checkpoint.parse(policy.to_json(), "it").query_stride == faster
+    assert checkpoint.parse(policy.to_json(), "it").rule.query_stride == faster
     assert timed[16].error == pytest.approx(timed[8].error)
     assert timed[16].chosen[Phase.PREFILL] != timed[8].chosen[Phase.PREFILL]
 

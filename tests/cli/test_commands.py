@@ -126,8 +126,8 @@ def test_bench_times_planted_and_real_data(thresher, model_folder, calibration_f
 
 
 def test_bench_does_not_time_a_wrong_output(monkeypatch):
-    right = kernels.attention.paged_attention
-    monkeypatch.setattr(kernels.attention, "paged_attention", lambda *a, **k: right(*a, **k) * 1.1)
+    right = kernels.paged_attention
+    monkeypatch.setattr(kernels, "paged_attention", lambda *a, **k: right(*a, **k) * 1.1)
     with pytest.raises(RuntimeError, match="was not timed"):
         main(["bench", "--num-q-heads", "2", "--num-kv-heads", "1"])
 
@@ -241,7 +241,7 @@ def test_bench_charts_speed_against_kl(
         ("serve MODEL --calibration CALIBRATION --max-kl 0", "positive number"),
         ("serve MODEL --calibration CALIBRATION --decode-screen int2", "--decode-screen"),
         ("calibrate MODEL --query-stride 4", "8 or 16"),
-        ("calibrate MODEL --query-stride 16 --rule blasst", "screened rule"),
+        ("calibrate MODEL --query-stride 16 --rule blasst", "not for the blasst rule"),
         ("bench --serve", "need a MODEL"),
         ("bench dsa --length 4096", "need a MODEL"),
         ("bench MODEL --calibration CALIBRATION --chart nowhere/a.svg", "no folder"),

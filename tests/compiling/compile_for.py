@@ -11,10 +11,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from thresher.attention import device
+from thresher.attention.api import SparseAttention
+from thresher.attention.backends.triton import backend
 from thresher.attention.backends.triton.order import sort_items
-from thresher.attention.options import Routing, Scoring, Skipping, Thresholds
+from thresher.attention.backends.triton.passes import Pass
+from thresher.attention.call import Call
+from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
+from thresher.attention.thresholds import Skipping, Thresholds
 from thresher.bench.cases import planted
 from thresher.dsa import Shard
 from thresher.dsa import device as dsa_device
@@ -23,7 +27,7 @@ from thresher.dsa.backends.triton.indexer import gather_keys
 from thresher.dsa.backends.triton.plan import Plan
 from thresher.dsa.backends.triton.slots import find_slots
 from thresher.dsa.synthetic import Source
-from thresher.policy.rule import Rule
+from thresher.policy.rule import RULES
 
 
 def compile_only(function, grid):
@@ -36,12 +40,17 @@ def compile_only(function, grid):
 
 def skip_softmax(head_dim):
     problem = planted([(300, 600), (1, 600)], head_dim=int(head_dim))
-    call = device.planned(problem.q, problem.kv, problem.batch, Scoring(0.1), Routing())
-    thresholds = Thresholds(torch.zeros(1, 32))
-    for skipping in (Skipping(), *(Skipping(rule, thresholds, thresholds) for rule in Rule)):
-        device.attend(call, torch.empty_like(problem.q), skipping, TileStats())
+    q, kv, thresholds = problem.q, problem.kv, Thresholds(torch.zeros(1, 32))
+    backend.Backend.obstacle = lambda _: None
+    layers = [Skipping(), Skipping(thresholds, thresholds)]
+    for rule in RULES.values():
+        attention = SparseAttention.for_batch(
+            q, kv, problem.batch, rule, layers.__getitem__, backend="triton"
+        )
+        for layer in range(2):
+            attention.attend(layer, q, kv, torch.empty_like(q), Softmax(0.1), TileStats())
     if head_dim == "64":
-        sort_items(call, 0, 132)
+        sort_items(Call(q, kv, *[None] * 5), attention._kernels.space, Pass(0, 1, 1), 132)
 
 
 def dsa():

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
+from thresher.attention.backends.key_copy import launch as key_copy_launch
 from thresher.attention.backends.sm90 import launch
-from thresher.attention.key_copy import launch as sketch_launch
 from thresher.dsa.backends.sm90 import launch as dsa_launch
 from thresher.gpu import runtime
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}
 
 
-def check_build(build, capability):
-    _, log = runtime.compile_cubin(build, capability)
+def check_build(build, capability, *structs):
+    """Compiling also checks the offsets of the kernel's arguments, and of `structs`."""
+    _, log = runtime.compile_cubin(build, capability, *structs)
     assert build.shared_bytes <= SHARED_BYTES[capability]
     assert "Performance Loss" not in log
     assert "setmaxnreg" not in log
@@ -29,13 +30,24 @@ def check_build(build, capability):
 @pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, False), (torch.float16, True)])
 def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype, softcap):
     for build in launch.builds(head_dim, dtype, softcap, 8 if softcap else 16).values():
-        check_build(build, 90)
+        check_build(build, 90, "WorkItem", "Totals")
+
+
+@pytest.mark.parametrize("misread", ["i64 copy_stride;", "int num_heads, page_size;"])
+def test_arguments_that_python_would_misplace_do_not_compile(monkeypatch, misread):
+    build = key_copy_launch.store_build(64, True)
+    source = build.source.replace("i64 copy_stride,", "i64 copy_stride;\n i64")
+    hidden = source.replace(misread, f"/* unseen */ {misread}")
+    assert hidden != source
+    monkeypatch.setattr(runtime.Build, "source", hidden)
+    with pytest.raises(Exception, match="static assertion failed"):
+        runtime.compile_cubin(build, 90)
 
 
 @pytest.mark.parametrize(("capability", "head_dim"), [(80, 64), (90, 128), (120, 256)])
-def test_sketch_kernels_compile(capability, head_dim):
-    check_build(sketch_launch.store_build(head_dim, capability == 90), capability)
-    check_build(sketch_launch.vote_build(head_dim, capability == 90, True, 2), capability)
+def test_key_copy_kernels_compile(capability, head_dim):
+    check_build(key_copy_launch.store_build(head_dim, capability == 90), capability)
+    check_build(key_copy_launch.vote_build(head_dim, capability == 90, True, 2), capability)
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)

@@ -81,7 +81,7 @@ def main(model):
     metadata = SimpleNamespace(block_table=case.page_table, req_id_per_token=requests.int())
     out, _ = impl.forward_mqa(case.mla_q.split([512, 64], -1), case.mla_cache, metadata, None)
     torch.testing.assert_close(out, case.attend(buffer[:count])[0])
-    counts = WorkerBase.thresher(SimpleNamespace(device=slots.device), "counts")
+    counts = WorkerBase.thresher("counts")
     assert counts == {"indexer": count * len(entries), "attention": count}
 
 

@@ -123,12 +123,33 @@ def test_the_calibration_s_query_stride_is_served(model_folder, calibration_file
     skipped = []
     for stride in (8, 16):
         model = AutoModelForCausalLM.from_pretrained(model_folder)
-        policy = replace(checkpoint.load(calibration_file), query_stride=stride)
+        policy = checkpoint.load(calibration_file)
+        policy = replace(policy, rule=policy.rule.with_settings(stride))
         model.config.thresher_config = policy.to_json()
         stats = thresher.use_calibration(model)
         model(torch.tensor([tiny.tokens(1500)]))
         skipped.append(stats.tiles()[1])
     assert 0 < skipped[0] < skipped[1]  # half the queries vote for fewer tiles
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["weights", "inputs only"])
+def test_gradients_in_eval_mode_are_the_dense_ones(dense, sparse, frozen):
+    (model, stats), gradients = sparse, []
+    for each in model, dense:
+        embedded = each.model.embed_tokens(torch.tensor([tiny.tokens(2000)])).requires_grad_()
+        with torch.enable_grad():
+            each.requires_grad_(not frozen)(inputs_embeds=embedded).logits[0, -1].sum().backward()
+        gradients.append(embedded.grad[0])
+    assert gradients[0].any(1).sum() == 2000
+    assert torch.equal(*gradients)
+    assert stats.tiles() == (0, 0)
+
+
+def test_a_frozen_model_skips_even_where_gradients_are_on(sparse):
+    model, stats = sparse
+    with torch.enable_grad():
+        model.requires_grad_(False)(torch.tensor([tiny.tokens(2000)]))
+    assert stats.sparsity > 0.3
 
 
 def test_without_a_calibration_it_refuses(model_folder):

@@ -1,15 +1,14 @@
 """The parts of the vLLM integration that need no vLLM."""
 
 import asyncio
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from thresher.attention.options import NEVER
-from thresher.integrations.vllm import compat, metrics, routing, serve
+from thresher import ThresherError
+from thresher.integrations.vllm import compat, metrics, serve
+from thresher.integrations.vllm.options import VARIABLE, Options
 from thresher.models.config import ModelConfig
-from thresher.policy import checkpoint
 
 
 def test_an_untested_version_is_warned_of():
@@ -18,21 +17,27 @@ def test_an_untested_version_is_warned_of():
     assert "0.30.2" in compat.version_warning("0.30.2")
 
 
-def test_requests_are_taken_only_where_skipping_pays(calibration_file):
-    policy = checkpoint.load(calibration_file)
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not a JSON object"),
+        ("[]", "not a JSON object"),
+        ('{"max_kl": "0.1"}', "max_kl"),
+        ('{"maxkl": 0.1}', "no option 'maxkl'"),
+        ('{"decode_screen": "int3"}', "int3"),
+    ],
+)
+def test_bad_options_are_named(monkeypatch, text, message):
+    monkeypatch.setenv(VARIABLE, text)
+    with pytest.raises(ThresherError, match=f"^{VARIABLE}.*{message}"):
+        Options.current()
 
-    def choose(break_even, heads=32, group=4, drafts=0, max_len=4096):
-        return routing.choose_routing(policy, break_even, heads, group, drafts, max_len)
 
-    assert choose(routing.HOPPER).min_prefill_len == 768
-    assert choose(routing.TRITON).min_prefill_len == 1025
-    assert choose(routing.HOPPER_FP8).min_decode_len == NEVER
-    assert choose(routing.HOPPER, max_len=512).min_prefill_len == NEVER
-    assert choose(routing.HOPPER, heads=4).min_prefill_rows == 2048
-    assert choose(routing.HOPPER, drafts=3).max_decode_rows == 4
-    assert choose(routing.HOPPER, drafts=4).max_decode_rows == 1
-    policy = replace(policy, query_stride=16)
-    assert choose(routing.HOPPER).query_stride == 16
+def test_options_are_parsed_once_and_come_back_whole(monkeypatch):
+    options = Options("a.json", 0.02, decode_screen="int4")
+    monkeypatch.setenv(VARIABLE, options.environment()[VARIABLE])
+    assert Options.current() is Options.current()
+    assert Options.current() == options
 
 
 @pytest.mark.parametrize(

@@ -1,31 +1,33 @@
 """The planner's figure for Thresher's workspace, against what the vLLM backend allocates."""
 
-import logging
-import sys
-from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace as Bag
 
 import pytest
 import torch
 from planner.examples import LLAMA_8B, dense
 
 from thresher import ThresherError
-from thresher.attention import device
-from thresher.attention.options import Routing
-from thresher.policy.rule import BLOCK_ROWS, Rule
+from thresher.attention.workspace import Workspace
+from thresher.policy.routing import Routing
+from thresher.policy.rule import BLASST, SCREENED
+from thresher.policy.workspace import Sizes, engine_capacity
 
 SCALE_FACTORS = {"config_groups": {"a": {"algorithm": "skip_softmax", "threshold_scale_factor": 9}}}
 CALIBRATION = Path(__file__).parents[1] / "policy/version-1.json"
 
 
-@pytest.fixture
-def new_plan(monkeypatch):
-    """All that it needs of vLLM is a logger."""
-    name = "thresher.integrations.vllm.stepper"
-    monkeypatch.setitem(sys.modules, "vllm.logger", Bag(init_logger=logging.getLogger))
-    yield import_module(name).new_plan
-    del sys.modules[name]
+def allocated(rule, shape, requests, tokens, length, hopper=True, drafts=0):
+    capacity = engine_capacity(shape, requests, tokens, length)
+    routing = Routing.for_engine(shape[0], capacity.group, drafts)
+    space = Workspace(Sizes(capacity, rule, routing, 132, hopper), torch.device("meta"))
+    return sum(value.nbytes for value in vars(space).values() if isinstance(value, torch.Tensor))
+
+
+def test_a_rule_reserves_only_its_own_scratch():
+    usual, extreme = (1024, 8192, 128 << 10, True, 0), (1024, 8192, 1 << 20, True, 3)
+    assert allocated(SCREENED, (32, 8, 128), *usual) < 60 << 20
+    assert allocated(BLASST, (32, 8, 128), *usual) > 180 << 20
+    assert allocated(SCREENED, (32, 8, 128), *extreme) < 340 << 20
 
 
 @pytest.mark.parametrize(
@@ -38,18 +40,10 @@ def new_plan(monkeypatch):
     ],
 )
 def test_the_workspace_is_what_the_backend_reserves(
-    planned, new_plan, monkeypatch, gpu, heads, kv_heads, head_dim, length, tokens, requests
+    planned, gpu, heads, kv_heads, head_dim, length, tokens, requests
 ):
-    monkeypatch.setattr(device, "multiprocessors", lambda _: 132)
-    monkeypatch.setattr(device, "is_hopper", lambda _: gpu.startswith("H"))
-    engine = Bag(
-        scheduler_config=Bag(max_num_seqs=requests, max_num_batched_tokens=tokens),
-        model_config=Bag(max_model_len=length),
-    )
-    served = Bag(num_q_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim)
-    plan = new_plan(engine, served, Routing(1, 4 * BLOCK_ROWS), torch.device("meta"))
-    reserved = plan.reserve(Rule.BLASST) + plan.blocks.untyped_storage().nbytes()
-
+    shape = heads, kv_heads, head_dim
+    reserved = allocated(BLASST, shape, requests, tokens, length, gpu.startswith("H"))
     config = dense(2, 1024, heads, kv_heads, 1024, head_dim=head_dim)
     flags = {"max_model_len": length, "max_num_batched_tokens": tokens, "max_num_seqs": requests}
     stock = planned(config, gpu=gpu, **flags)

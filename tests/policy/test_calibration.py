@@ -61,11 +61,14 @@ def test_a_smaller_budget_skips_less(stored):
         (("rule", "tile_keys"), 32, "no kernels"),
         (("rule", "query_stride"), 4, "no kernels"),
         (("model", "num_layers"), 3, "do not cover"),
-        (("goal", "max_kl"), math.nan, "finite"),
+        (("goal", "max_kl"), math.nan, "positive number"),
         (("bands",), [], "damaged"),
+        (("bands", 1, "decode"), None, "lack decode"),
+        (("bands", 0, "prefill", "curve"), [], "must start"),
+        (("model",), "a", "damaged"),
         (("bands", 1, "length"), 4096, "must rise"),
-        (("bands", 0, "prefill", "sparsity"), 1.5, "from 0 to 1"),
-        (("bands", 0, "decode", "curve", 1, "error"), math.inf, "finite"),
+        (("bands", 0, "prefill", "sparsity"), 1.5, r"<= 1.0 - at `\$.bands\[0\].prefill.sparsity"),
+        (("bands", 0, "decode", "curve", 1, "error"), math.inf, r"damaged.*curve\[1\].error"),
         (("bands", 0, "decode", "curve", 1, "thresholds"), "AAAAAA==", "1 or more"),
         (("bands", 0, "decode", "curve", 1, "thresholds"), 7, "damaged"),
     ],
@@ -77,6 +80,12 @@ def test_damage_is_named(path, value, message):
     part[path[-1]] = value
     with pytest.raises(ThresherError, match=f"^my.json.*{message}"):
         checkpoint.parse(document, "my.json")
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_file(monkeypatch):
+    monkeypatch.setattr("thresher.policy.calibration.pairwise", None)
+    with pytest.raises(TypeError):
+        checkpoint.load(VERSION_1)
 
 
 def test_storing_keeps_every_other_key_and_a_links_target(stored, tmp_path):

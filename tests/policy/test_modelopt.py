@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from thresher import ThresherError
-from thresher.attention.options import Skipping
+from thresher.attention.thresholds import Calibrated
 from thresher.policy import checkpoint, modelopt
 from thresher.policy.modelopt import Fit, ScaleFactors
 from thresher.policy.record import Goal
@@ -74,12 +74,10 @@ def test_what_cannot_be_served_is_named(document, message):
 
 def test_a_threshold_of_one_or_more_is_dense():
     policy = parse(block(threshold_scale_factor=1000))
-    thresholds = Skipping.from_policy(
-        policy, 0, "attn", range(4, 6), 8192, torch.device("cpu")
-    ).prefill
+    thresholds = Calibrated(policy, range(4, 6), 8192, torch.device("cpu"))(0).prefill
     assert policy.min_length(Phase.PREFILL) == 1001
-    assert thresholds.at(128, 1000).tolist() == [0, 0]
-    assert thresholds.at(128, 4000).tolist() == [0.25, 0.25]
+    assert thresholds.at(0, 1000).tolist() == [0, 0]
+    assert thresholds.at(0, 4000).tolist() == [0.25, 0.25]
     assert parse(block(threshold=1.5)).min_length(Phase.PREFILL) is None
 
 

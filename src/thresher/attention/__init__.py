@@ -1,1 +1,1 @@
-"""Skip-softmax attention: screen, list, attend."""
+"""Sparse attention for dense models: screen, list, attend. `api.SparseAttention` owns a call."""

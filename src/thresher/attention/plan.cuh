@@ -1,10 +1,34 @@
-// The rows of the tables in `kernels/plan.py`.
+// A plan's tables. `backends/triton/planning.py` fills them, and takes their layout from here.
 #pragma once
 
+// Some query rows of a request, a range of its keys and a row of thresholds. Prefill has one for
+// each block. Decode has several for a request, its splits, which are each other's siblings.
+struct alignas(16) WorkItem {
+  int request, token, rows, position;  // the first row's place in q, and among the keys
+  int kv_len, first_tile, end_tile;
+  int threshold_row;  // -1 skips nothing
+  int first_sibling, siblings;
+};
+
+struct alignas(16) Totals {
+  int blocks, probes, splits;
+  int prefill_tiles;  // of the longest prefill request
+};
+
+// The queries of a work item.
 struct alignas(16) Block {
   int request, token, rows, position;
 };
 
-struct alignas(16) Split {
-  int request, token, q_len, kv_len, first_tile, end_tile, first_sibling, siblings;
-};
+__device__ inline Block block_of(const WorkItem& item) {
+  return {item.request, item.token, item.rows, item.position};
+}
+
+// A head's threshold for an item, from `table`, [rows, heads].
+__device__ inline float threshold_of(const float* table, int rows, int heads, const WorkItem& item,
+                                     int head) {
+  return table && item.threshold_row >= 0 ? table[min(item.threshold_row, rows - 1) * heads + head]
+                                          : 0.f;
+}
+
+static_assert(sizeof(WorkItem) == 4 * ITEM_WORDS && sizeof(Totals) == 4 * TOTALS_WORDS);

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thresher.attention import functional as attention
-from thresher.attention.options import Routing, Scoring, Skipping
+from thresher.attention.api import SparseAttention
+from thresher.attention.softmax import Softmax
+from thresher.attention.thresholds import Calibrated
 from thresher.bench.cases import paged
 from thresher.bench.peers import dense_peer
 from thresher.bench.timing import median_ms
@@ -23,7 +24,7 @@ from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
 from thresher.policy.modelopt import Fit, ScaleFactors
 from thresher.policy.record import Goal
-from thresher.policy.rule import Phase, Rule
+from thresher.policy.rule import Phase
 
 SPARSITIES = 0.6, 0.75, 0.82, 0.87, 0.91
 BLASST_THRESHOLDS = 0.003, 0.02, 0.08, 0.25
@@ -33,7 +34,7 @@ BLASST_THRESHOLDS = 0.003, 0.02, 0.08, 0.25
 class Point:
     """Of prefill. Times are summed over the layers."""
 
-    rule: Rule
+    rule: str
     sparsity: float
     kl: float
     ms: float
@@ -63,21 +64,18 @@ def bench_frontier(
     ]
     times, names = [], []
 
-    def time_layer(layer: Layer, q: Tensor, kv: PagedKV, scoring: Scoring, out: Tensor) -> bool:
+    def time_layer(layer: Layer, q: Tensor, kv: PagedKV, softmax: Softmax, out: Tensor) -> bool:
         rows = torch.cat([kv.k[0], kv.v[0]], -1)
         problem = paged(q.contiguous(), [rows], [length], page_size=page_size)
-        run = partial(
-            attention.attend,
-            problem.q,
-            problem.kv,
-            problem.batch,
-            out,
-            scoring=scoring,
-            routing=Routing(query_stride=calibration.query_stride),
-        )
-        where = layer.index, layer.name, layer.heads, length, q.device
-        runs = [partial(run, skipping=Skipping.from_policy(policy, *where)) for policy in policies]
-        peer = dense_peer(problem, scoring.scale)
+        tensors, where = (problem.q, problem.kv), (layer.heads, length, q.device)
+        runs = [
+            partial(attention.attend, layer.index, *tensors, out, softmax)
+            for attention in (
+                SparseAttention.for_batch(*tensors, problem.batch, p.rule, Calibrated(p, *where))
+                for p in policies
+            )
+        ]
+        peer = dense_peer(problem, softmax.scale)
         names.append(peer.name)
         times.append(median_ms([*runs, peer.run], q.device, 5, in_graphs=q.is_cuda))
         return False
@@ -85,6 +83,6 @@ def bench_frontier(
     engine.tap(texts[0], time_layer)
     *own, peer_ms = np.sum(times, 0).tolist()
     return [
-        Point(policy.rule, quality.prefill_sparsity, quality.kl, ms, names[0], peer_ms)
+        Point(policy.rule.name, quality.prefill_sparsity, quality.kl, ms, names[0], peer_ms)
         for policy, quality, ms in zip(policies, qualities, own, strict=True)
     ]

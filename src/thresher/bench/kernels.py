@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from thresher.attention import functional as attention
-from thresher.attention.backends.cpu import reference
-from thresher.attention.options import NEVER, Routing, Scoring, Skipping, Thresholds
+from thresher.attention.api import SparseAttention, with_key_copy
+from thresher.attention.call import Step, spec_for
+from thresher.attention.functional import paged_attention
+from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
+from thresher.attention.thresholds import ByLayer, Calibrated, given_thresholds
 from thresher.bench.cases import Problem, paged, planted
 from thresher.bench.peers import dense_peer, modelopt_peer
 from thresher.bench.timing import median_ms
@@ -18,10 +21,18 @@ from thresher.calibration.replay import Layer
 from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import BLOCK_ROWS, DecodeScreen, Phase
+from thresher.policy.routing import Routing
+from thresher.policy.rule import BLOCK_ROWS, SCREENED, DecodeScreen, Phase, Rule
 
 TOLERANCE = 0.02
 """Relative error allowed between outputs that differ only by rounding."""
+
+THRESHOLD = 1e-3
+"""On planted data."""
+
+
+class Run(Protocol):
+    def __call__(self, stats: TileStats | None = None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Case:
     kv_len: int
     sparsities: tuple[float, ...]
     graph: bool = False
-    sketched: bool = False
+    copies_keys: bool = False
 
     def __str__(self) -> str:
         if self.q_len > 1:
@@ -58,7 +69,7 @@ class Case:
         return (
             f"decode {self.requests} x {self.kv_len}"
             + ", graph" * self.graph
-            + ", int4" * self.sketched
+            + ", int4" * self.copies_keys
         )
 
 
@@ -68,9 +79,9 @@ GPU_CASES = (
     Case(32, 1, 32768, (0, 0.75, 0.85)),
     Case(32, 1, 32768, (0, 0.75, 0.85), graph=True),
     Case(1, 1, 131072, (0, 0.85), graph=True),
-    Case(32, 1, 32768, (0.75, 0.85), sketched=True),
-    Case(32, 1, 32768, (0.85,), graph=True, sketched=True),
-    Case(1, 1, 131072, (0.85,), graph=True, sketched=True),
+    Case(32, 1, 32768, (0.75, 0.85), copies_keys=True),
+    Case(32, 1, 32768, (0.85,), graph=True, copies_keys=True),
+    Case(1, 1, 131072, (0.85,), graph=True, copies_keys=True),
 )
 CPU_CASES = (Case(1, 512, 4096, (0, 0.75)), Case(2, 1, 4096, (0, 0.75)))
 
@@ -93,6 +104,29 @@ def _workspace(run: Callable[[], Tensor], device: torch.device) -> int | None:
     return -run().nbytes + torch.cuda.max_memory_allocated(device) - before
 
 
+def _planned_and_run(
+    problem: Problem,
+    rule: Rule,
+    skipping: ByLayer,
+    phase: Phase,
+    softmax: Softmax,
+    layer: int = 0,
+) -> tuple[Run, int]:
+    """A run that plans its batch too, and its workspace in bytes."""
+    q, kv, out = problem.q, problem.kv, torch.empty_like(problem.q)
+    spec = spec_for(q, kv, problem.batch, rule)
+    attention = SparseAttention.from_spec(spec, Routing(), skipping)
+    phases = Routing().phases(1) if phase is Phase.DECODE else Routing().phases()
+    step = Step(problem.batch, phases, spec.capacity.max_kv_len)
+
+    def run(stats: TileStats | None = None) -> Tensor:
+        attention.plan_step(step)
+        attention.attend(layer, q, kv, out, softmax, stats)
+        return out
+
+    return run, attention.workspace_bytes
+
+
 def _planted(
     case: Case, sparsity: float, device: torch.device, modelopt: bool, **shape: int
 ) -> Timing:
@@ -101,36 +135,25 @@ def _planted(
     problem = planted(lengths, sparsity=sparsity, dtype=dtype, device=device, **shape)  # type: ignore[arg-type]
     peer, stats = dense_peer(problem, problem.q.shape[2] ** -0.5), TileStats()
 
-    kv = attention.sketched(problem.kv) if case.sketched else None
-    skipping = Skipping(decode=Thresholds(torch.full((1, problem.q.shape[1]), 1e-3, device=device)))
+    def one_call(stats: TileStats | None = None) -> Tensor:
+        threshold = THRESHOLD if sparsity else None
+        return paged_attention(*problem.tensors, None, threshold, stats=stats, max_q_len=case.q_len)
 
-    def ours(stats: TileStats | None = None) -> Tensor:
-        if kv is not None:
-            out, scoring = torch.empty_like(problem.q), Scoring(problem.q.shape[2] ** -0.5)
-            attention.attend(
-                problem.q,
-                kv,
-                problem.batch,
-                out,
-                skipping=skipping,
-                scoring=scoring,
-                routing=Routing(min_prefill_rows=NEVER),
-                stats=stats,
-            )
-            return out
-        return attention.paged_attention(
-            *problem.tensors,
-            threshold=1e-3 if sparsity else None,
-            stats=stats,
-            max_q_len=case.q_len,
+    ours: Run = one_call
+    workspace = _workspace(one_call, device)
+    if case.copies_keys:
+        ours, workspace = _planned_and_run(
+            replace(problem, kv=with_key_copy(problem.kv)),
+            SCREENED.with_settings(decode_screen=DecodeScreen.INT4),
+            given_thresholds(THRESHOLD, None, range(problem.q.shape[1]), problem.q.device),
+            Phase.DECODE,
+            Softmax(problem.q.shape[2] ** -0.5),
         )
-
     error = _error(ours(stats), peer.run(), dim=-1)
     _require(error, case)
-    workspace = _workspace(ours, device)
     runs: list[Callable[[], object]] = [ours, peer.run]
-    if modelopt and not case.graph and not case.sketched:
-        other = modelopt_peer(problem, 1e-3 if sparsity else None).run
+    if modelopt and not case.graph and not case.copies_keys:
+        other = modelopt_peer(problem, THRESHOLD if sparsity else None).run
         _require(_error(other(), peer.run(), dim=-1), f"ModelOpt, {case}")
         runs.append(other)
     ms, peer_ms, *more = median_ms(runs, device, in_graphs=case.graph)
@@ -149,19 +172,14 @@ def bench_planted(
 
 
 def _real(
-    name: str, problem: Problem, skipping: Skipping, scoring: Scoring, routing: Routing
+    name: str, problem: Problem, rule: Rule, skipping: ByLayer, softmax: Softmax, layer: int
 ) -> Timing:
     q, kv, batch = problem.q, problem.kv, problem.batch
-    peer, stats, out = dense_peer(problem, scoring.scale), TileStats(), torch.empty_like(q)
-
-    def ours(stats: TileStats | None = None) -> None:
-        attention.attend(
-            q, kv, batch, out, skipping=skipping, scoring=scoring, routing=routing, stats=stats
-        )
-
-    ours(stats)
+    peer, stats, q_len = dense_peer(problem, softmax.scale), TileStats(), int(batch.cu_seqlens_q[1])
+    phase = Phase.DECODE if q_len == 1 else Phase.PREFILL
+    ours, _ = _planned_and_run(problem, rule, skipping, phase, softmax, layer)
+    out = ours(stats)
     # The reference is slow, so it checks the first request's last block, which has the most tiles.
-    q_len = int(batch.cu_seqlens_q[1])
     rows = slice((q_len - 1) // BLOCK_ROWS * BLOCK_ROWS, q_len)
     if q_len == 1 or q_len - rows.start > 1:
         starts = batch.kv_lens.new_tensor([0, q_len - rows.start])
@@ -169,9 +187,8 @@ def _real(
             batch, page_table=batch.page_table[:1], cu_seqlens_q=starts, kv_lens=batch.kv_lens[:1]
         )
         expected = torch.empty_like(q[rows])
-        reference.attend(
-            q[rows], kv, tail, expected, skipping=skipping, scoring=scoring, routing=routing
-        )
+        reference = SparseAttention.for_batch(q[rows], kv, tail, rule, skipping, backend="cpu")
+        reference.attend(layer, q[rows], kv, expected, softmax)
         _require(_error(out[rows], expected), name)
     ms, peer_ms = median_ms([ours, peer.run], q.device, 20, in_graphs=q.is_cuda)
     return Timing(name, "real", stats.sparsity, _error(out, peer.run()), ms, peer.name, peer_ms)
@@ -187,16 +204,12 @@ def bench_real(
     length, requests = len(tokens), 32 if engine.model.device.type == "cuda" else 2
     cases = {
         Phase.PREFILL: Case(1, length, length, ()),
-        Phase.DECODE: Case(
-            requests, 1, length, (), requests > 2, policy.decode_screen is DecodeScreen.INT4
-        ),
+        Phase.DECODE: Case(requests, 1, length, (), requests > 2, policy.rule.copies_keys),
     }
     layers: dict[Phase, list[Timing]] = {phase: [] for phase in Phase}
 
-    def tap(layer: Layer, q: Tensor, kv: PagedKV, scoring: Scoring, _: Tensor) -> bool:
-        skipping = Skipping.from_policy(
-            policy, layer.index, layer.name, layer.heads, length, q.device
-        )
+    def tap(layer: Layer, q: Tensor, kv: PagedKV, softmax: Softmax, _: Tensor) -> bool:
+        skipping = Calibrated(policy, layer.heads, length, q.device, {layer.index: layer.name})
         rows = torch.cat([kv.k[0], kv.v[0]], -1)
         # Decode requests are the text's last steps, each with pages of its own.
         prefixes = [rows[: length - back] for back in reversed(range(requests))]
@@ -207,11 +220,10 @@ def bench_real(
             ),
         }
         for phase, problem in problems.items():
-            if cases[phase].sketched:
-                problem = replace(problem, kv=attention.sketched(problem.kv))
-            fewest_rows = NEVER if phase is Phase.DECODE else 0
-            routing = Routing(min_prefill_rows=fewest_rows, query_stride=policy.query_stride)
-            layers[phase].append(_real(str(cases[phase]), problem, skipping, scoring, routing))
+            if cases[phase].copies_keys:
+                problem = replace(problem, kv=with_key_copy(problem.kv))
+            timing = _real(str(cases[phase]), problem, policy.rule, skipping, softmax, layer.index)
+            layers[phase].append(timing)
         return False
 
     engine.tap(tokens, tap)

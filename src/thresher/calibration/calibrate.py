@@ -11,12 +11,12 @@ from thresher.calibration.corpus import Corpus
 from thresher.calibration.engine import Engine, Extras, Track, untracked
 from thresher.calibration.measure import summarise
 from thresher.calibration.samples import Sample
-from thresher.calibration.search import BlasstSearch, ScreenedSearch
+from thresher.calibration.search import CurveSearch, FitSearch
 from thresher.errors import ThresherError
 from thresher.policy.calibration import KL_AIM
 from thresher.policy.checkpoint import Policy
 from thresher.policy.record import Quality, Record
-from thresher.policy.rule import DEFAULT_STRIDE, Phase, Rule
+from thresher.policy.rule import SCREENED, Phase, Rule
 
 MAX_RECALL_LOSS = 0.03
 MAX_TIGHTENINGS = 7
@@ -63,8 +63,8 @@ def _misses(quality: Sequence[Quality], target: float, phases: Sequence[Phase]) 
 
 
 def _fastest(
-    engine: Engine, searches: Sequence[ScreenedSearch], samples: Sequence[Sample], track: Track
-) -> ScreenedSearch:
+    engine: Engine, searches: Sequence[CurveSearch], samples: Sequence[Sample], track: Track
+) -> CurveSearch:
     """Of the first search as it stands, and the others at its error."""
     for other in searches[1:]:
         other.follow(searches[0].policy)
@@ -82,27 +82,25 @@ def calibrate(
     corpus: Corpus,
     record: Record,
     *,
-    rule: Rule = Rule.SCREENED,
+    rule: Rule = SCREENED,
     fit_logspace: bool = False,
-    strides: Sequence[int] = (DEFAULT_STRIDE,),
+    strides: Sequence[int] = (),
     rounds: int = 3,
     track: Track = untracked,
 ) -> Policy:
     """Meets `record.goal` with up to `rounds` of tuning, and returns the verified policy.
 
-    Under a KL budget it takes the fastest of the query `strides`, and else the first.
+    Given query `strides`, under a KL budget it takes the fastest of them, and else the first.
     """
+    strides = strides or ([rule.query_stride] if rule.strides else [])
     for sample in track([s for s in corpus.tuning if s.positions], "Measuring heads"):
-        engine.run(sample, extras=Extras(rule, strides))
-    ranks = engine.collected()
-    by_stride = {stride: allocate.gather(ranks, record.shape, stride) for stride in strides}
-    tables = by_stride[strides[0]]
-    rivals = [
-        ScreenedSearch(record, own, engine.decode_screen, stride)
-        for stride, own in by_stride.items()
-        if rule is Rule.SCREENED
-    ]
-    search = rivals[0] if rivals else BlasstSearch(record, tables, fit_logspace)
+        engine.run(sample, extras=Extras(rule.name, strides))
+    ranks, rule = engine.collected(), rule.with_settings(decode_screen=engine.decode_screen)
+    variants = [rule.with_settings(stride) for stride in strides] or [rule]
+    by_rule = {own: allocate.gather(ranks, record.shape, own.query_stride) for own in variants}
+    tables = by_rule[variants[0]]
+    rivals = [] if rule.from_modelopt else [CurveSearch(record, by_rule[r], r) for r in variants]
+    search = rivals[0] if rivals else FitSearch(record, tables, fit_logspace)
 
     def measure(samples: Sequence[Sample], description: str) -> tuple[Quality, ...]:
         runs = ((s, engine.run(s, search.policy)) for s in track(samples, description))

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thresher.attention import functional as attention
-from thresher.attention.options import Routing, Scoring
+from thresher.attention.api import SparseAttention
+from thresher.attention.softmax import Softmax
 from thresher.calibration.replay import Layer, Segment
 from thresher.calibration.thresholds import kept_tiles, squared_errors
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.calibration import MEASURED_FROM
-from thresher.policy.rule import BLOCK_ROWS, DEFAULT_STRIDE, Phase, Rule
+from thresher.policy.rule import BLOCK_ROWS, Phase, Rule
 
 ERROR_ROWS = 128
 """Queries per text, length and phase whose error is measured."""
@@ -39,8 +39,8 @@ class Tally:
 
 class Collector:
     def __init__(self) -> None:
-        self.rule: Rule | None = None  # set during a pass that collects
-        self.strides: Sequence[int] = (DEFAULT_STRIDE,)  # prefill is tallied under each
+        # During a pass that collects: one rule, with each query stride to tally prefill under.
+        self.rules: Sequence[Rule] = ()
         self._tallies: dict[tuple[Layer, int, int | None], Tally] = defaultdict(Tally)
         self._projections: dict[int, Callable[[Tensor], Tensor]] = {}
         self._grams: dict[int, Tensor] = {}
@@ -65,7 +65,7 @@ class Collector:
         entrance.register_forward_pre_hook(self._note_residual, with_kwargs=True)
 
     def _note_residual(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.rule is None:
+        if not self.rules:
             return
         # vLLM's fused norms take the stream as two addends.
         inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -83,53 +83,53 @@ class Collector:
         return self._grams.get(layer.index)
 
     def measure(
-        self, layer: Layer, segment: Segment, rows: slice, q: Tensor, kv: PagedKV, scoring: Scoring
+        self, layer: Layer, segment: Segment, rows: slice, q: Tensor, kv: PagedKV, softmax: Softmax
     ) -> None:
         """`q` holds the segment's queries, which are `rows` of the chunk being run."""
-        rule, window = self.rule or Rule.SCREENED, segment.window
-        # Under the `screened` rule a KV head's decode queries vote together.
-        group = q.shape[1] // kv.num_kv_heads if rule is Rule.SCREENED else 1
+        rule, window = self.rules[0], segment.window
+        group = q.shape[1] // kv.num_kv_heads if rule.shares_decode_lists else 1
 
-        def screen(q: Tensor, batch: RaggedBatch, routing: Routing) -> tuple[Tensor, Tensor]:
-            weights = attention.screen(q, kv, batch, rule=rule, scoring=scoring, routing=routing)
-            votes = weights[Phase.DECODE].unflatten(1, (-1, group)).amax(2)
-            return weights[Phase.PREFILL], votes.repeat_interleave(group, 1)
+        def screen(q: Tensor, batch: RaggedBatch, rule: Rule) -> tuple[Tensor, Tensor]:
+            attention = SparseAttention.for_batch(q, kv, batch, rule)
+            scores = attention.screen(layer.index, q, kv, softmax)
+            votes = scores[Phase.DECODE].unflatten(1, (-1, group)).amax(2)
+            return scores[Phase.PREFILL], votes.repeat_interleave(group, 1)
 
-        def count(stride: int | None, weights: Tensor) -> None:
+        def count(stride: int | None, scores: Tensor) -> None:
             self._tallies[layer, window.length, stride].kept += kept_tiles(
-                weights[..., :: rule.tile_span]
+                scores[..., :: rule.span]
             )
 
         k, v = kv.gather(segment.pages, segment.end)
 
-        def weigh(stride: int | None, span: range, here: range, weights: Tensor) -> None:
-            """Adds the errors of some queries in `span`; `weights` are of the blocks in `here`."""
+        def add_errors(stride: int | None, span: range, here: range, scores: Tensor) -> None:
+            """Adds the errors of some queries in `span`; `scores` are of the blocks in `here`."""
             wanted = np.unique(np.linspace(span.start, span.stop - 1, ERROR_ROWS).astype(int))
             positions = torch.tensor([p for p in wanted.tolist() if p in here], device=q.device)
             if not len(positions):
                 return
             height = BLOCK_ROWS if stride else 1
-            own, weights = positions - segment.start, weights[(positions - here.start) // height]
+            own, scores = positions - segment.start, scores[(positions - here.start) // height]
             gram, norms = (
                 self._gram(layer, q),
                 None if self._norms is None else self._norms[rows][own],
             )
-            error = squared_errors(q[own], positions, weights, k, v, scoring, gram, norms)
+            error = squared_errors(q[own], positions, scores, k, v, softmax, gram, norms)
             if stride is None:
                 error = error.unflatten(0, (-1, group)).mean(1).repeat_interleave(group, 0)
             tally = self._tallies[layer, window.length, stride]
             tally.error, tally.rows = tally.error + error.double(), tally.rows + len(own)
 
-        for stride in self.strides:
-            blocks, steps = screen(q, segment.batch, Routing(query_stride=stride))
+        for variant in self.rules:
+            (blocks, steps), stride = screen(q, segment.batch, variant), variant.query_stride
             if len(blocks):  # a lone prefill token is screened as a decode step, as in serving
                 count(stride, blocks)
                 span = range(int(window.decode_start * MEASURED_FROM), window.decode_start)
-                weigh(stride, span, range(segment.start, segment.middle), blocks)
+                add_errors(stride, span, range(segment.start, segment.middle), blocks)
         span = range(window.decode_start, window.length)
-        weigh(None, span, range(segment.middle, segment.end), steps[1:])
+        add_errors(None, span, range(segment.middle, segment.end), steps[1:])
         if segment.counted:
-            count(None, screen(q[segment.counted[0]], segment.counted[1], Routing())[1])
+            count(None, screen(q[segment.counted[0]], segment.counted[1], rule)[1])
 
     def collected(self) -> list[dict[str, Any]]:
         """Hands over the tallies. `kept` and `error` are `[heads][thresholds]`."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from thresher.calibration.samples import Sample
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import DEFAULT_STRIDE, DecodeScreen, Rule
+from thresher.policy.rule import DecodeScreen
 
 Item = TypeVar("Item")
 
@@ -15,8 +15,8 @@ Item = TypeVar("Item")
 class Extras:
     """What a pass measures besides quality."""
 
-    collect: Rule | None = None  # a dense pass feeds the collector, under this rule...
-    strides: Sequence[int] = (DEFAULT_STRIDE,)  # ...and each of these
+    collect: str | None = None  # a dense pass feeds the collector, under the rule of this name...
+    strides: Sequence[int] = ()  # ...with each of these query strides
     timed: bool = False  # a pass with a policy reports the "ms" that its attention took
 
 
@@ -26,7 +26,7 @@ NO_EXTRAS = Extras()
 class Engine(Protocol):
     """A loaded model. Its results are plain data, one entry per rank; see `Recorder`."""
 
-    decode_screen: DecodeScreen  # that `run` weighs by
+    decode_screen: DecodeScreen  # that `run` screens decode by
 
     def run(
         self, sample: Sample, policy: Policy | None = None, extras: Extras = NO_EXTRAS

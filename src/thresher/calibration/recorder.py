@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thresher.attention import functional as attention
-from thresher.attention.options import Routing, Scoring, Skipping
+from thresher.attention.api import SparseAttention
+from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
+from thresher.attention.thresholds import Calibrated
 from thresher.calibration.collector import Collector
 from thresher.calibration.engine import Extras
 from thresher.calibration.replay import Layer, Segment, segments
@@ -17,7 +18,7 @@ from thresher.gpu.stopwatch import Stopwatch
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import Phase, Rule
+from thresher.policy.rule import DecodeScreen, Phase, find_rule
 
 COMPARED_ROWS = 64
 """Logits are kept and compared in pieces of this many positions, to bound temporary memory."""
@@ -26,15 +27,17 @@ COMPARED_ROWS = 64
 class Recorder:
     """A dense pass over a sample stores its logits; a pass with a policy is compared with them."""
 
-    def __init__(self) -> None:
-        self.active, self.collector = False, Collector()
+    def __init__(self, decode_screen: DecodeScreen) -> None:
+        self.active, self.collector, self._decode_screen = False, Collector(), decode_screen
         self._references: dict[int, list[Tensor]] = {}
 
     def begin(self, sample: Sample, policy: Policy | None, extras: Extras) -> None:
-        self.active, self.collector.strides = True, extras.strides
-        self.collector.rule = Rule(extras.collect) if extras.collect else None
+        self.active = True
+        if extras.collect:
+            rule = find_rule(extras.collect).with_settings(decode_screen=self._decode_screen)
+            self.collector.rules = [rule.with_settings(n) for n in extras.strides] or [rule]
         self._stopwatch = Stopwatch() if extras.timed else None
-        self._skipping: dict[Layer, Skipping] = {}
+        self._thresholds: dict[Layer, Calibrated] = {}
         self._sample, self._policy = sample, policy
         self._skips = policy is not None and any(policy.min_length(phase) for phase in Phase)
         self._positions = torch.tensor(sample.positions, dtype=torch.long)
@@ -49,31 +52,30 @@ class Recorder:
         kv: PagedKV,
         pages: Tensor,
         start: int,
-        scoring: Scoring,
+        softmax: Softmax,
         out: Tensor,
     ) -> bool:
         """Takes the sample's queries from position `start` on, whose keys are in `pages`.
 
         Returns whether it wrote `out`; if not, the engine must run its dense attention.
         """
-        if not self._skips and self.collector.rule is None:
+        if not self._skips and not self.collector.rules:
             return False
         if (key := (start, pages.data_ptr())) not in self._segments:
             self._segments[key] = list(segments(self._sample, start, start + len(q), pages))
         parts = [(s, slice(s.start - start, s.end - start)) for s in self._segments[key]]
         if self._policy is None:
             for segment, rows in parts:
-                self.collector.measure(layer, segment, rows, q[rows], kv, scoring)
+                self.collector.measure(layer, segment, rows, q[rows], kv, softmax)
             return False
-        if layer not in self._skipping:
-            where = layer.index, layer.name, layer.heads, len(self._sample.tokens), q.device
-            self._skipping[layer] = Skipping.from_policy(self._policy, *where)
-        skipping, routing = self._skipping[layer], Routing(query_stride=self._policy.query_stride)
+        if layer not in self._thresholds:
+            where = layer.heads, len(self._sample.tokens), q.device, {layer.index: layer.name}
+            self._thresholds[layer] = Calibrated(self._policy, *where).load()
+        rule, thresholds = self._policy.rule, self._thresholds[layer]
 
         def run(q: Tensor, batch: RaggedBatch, out: Tensor, stats: TileStats) -> None:
-            attention.attend(
-                q, kv, batch, out, skipping=skipping, scoring=scoring, routing=routing, stats=stats
-            )
+            attention = SparseAttention.for_batch(q, kv, batch, rule, thresholds)
+            attention.attend(layer.index, q, kv, out, softmax, stats)
 
         for segment, rows in parts:
             stats = self._stats[segment.window.length]
@@ -94,7 +96,7 @@ class Recorder:
 
     def finish(self) -> dict[str, Any]:
         """Tiles by window and phase, and after a pass with a policy, figures by position."""
-        self.active, self.collector.rule = False, None
+        self.active, self.collector.rules = False, ()
         tiles = [[stats[phase].tiles(phase) for phase in Phase] for stats in self._stats.values()]
         report: dict[str, Any] = {"tiles": tiles}
         if self._stopwatch:

@@ -13,7 +13,7 @@ from thresher.errors import ThresherError
 from thresher.policy.calibration import Band, Calibration
 from thresher.policy.modelopt import Fit, ScaleFactors
 from thresher.policy.record import Quality, Record
-from thresher.policy.rule import DecodeScreen, Phase
+from thresher.policy.rule import Phase, Rule
 
 Tables = dict[tuple[int, Phase], Table]
 
@@ -28,10 +28,10 @@ def _sparsities(row: Quality) -> dict[Phase, float]:
     return {Phase.PREFILL: row.prefill_sparsity, Phase.DECODE: row.decode_sparsity}
 
 
-class ScreenedSearch:
+class CurveSearch:
     """Each length has a level of its own: the error that its heads share."""
 
-    def __init__(self, record: Record, tables: Tables, screen: DecodeScreen, stride: int) -> None:
+    def __init__(self, record: Record, tables: Tables, rule: Rule) -> None:
         bands = []
         for length in sorted({length for length, _ in tables}):
             phases = [phase for phase in Phase if (length, phase) in tables]
@@ -39,7 +39,7 @@ class ScreenedSearch:
             first = curves[Phase.PREFILL]
             error = first.error_at(min(FIRST_SPARSITY, 0.8 * first.reach))
             bands.append(Band(length, curves, {}).at_error(error))
-        self.policy = Calibration(record, tuple(bands), screen, stride)
+        self.policy = Calibration(record, tuple(bands), rule)
 
     def follow(self, other: Calibration) -> None:
         """Moves to the error of another stride's policy, which gives about the same KL."""
@@ -98,7 +98,7 @@ def fit_scale(tables: Tables, phase: Phase, logspace: bool) -> Fit:
     return Fit(float(heights[best]), float(slopes[best]))
 
 
-class BlasstSearch:
+class FitSearch:
     """One scale factor per phase serves all lengths."""
 
     def __init__(self, record: Record, tables: Tables, logspace: bool) -> None:

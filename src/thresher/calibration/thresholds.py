@@ -1,6 +1,6 @@
 """Measures, per head and threshold, the tiles kept and the error that skipping the rest adds.
 
-Weights come from the serving screen and do not depend on the threshold, so one pass gives
+Scores come from the serving screen and do not depend on the threshold, so one pass gives
 every threshold's count.
 """
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from thresher.attention.options import Scoring
+from thresher.attention.softmax import Softmax
 from thresher.integers import cdiv
 from thresher.policy.curve import OFF
 from thresher.policy.rule import TILE_KEYS
@@ -24,10 +24,10 @@ def _grid(device: torch.device) -> Tensor:
     return torch.tensor([0.0] + [2**step for step in LOG2_GRID[1:]], device=device)
 
 
-def kept_tiles(weights: Tensor) -> Tensor:
-    """`[heads, thresholds]` counts, from weights `[blocks, heads, tiles]`."""
+def kept_tiles(scores: Tensor) -> Tensor:
+    """`[heads, thresholds]` counts, from scores `[blocks, heads, tiles]`."""
     passed = torch.bucketize(
-        weights.transpose(0, 1).flatten(1).contiguous(), _grid(weights.device), right=True
+        scores.transpose(0, 1).flatten(1).contiguous(), _grid(scores.device), right=True
     )
     counts = passed.new_zeros(len(passed), len(LOG2_GRID) + 1)
     counts.scatter_add_(1, passed, torch.ones_like(passed))
@@ -37,10 +37,10 @@ def kept_tiles(weights: Tensor) -> Tensor:
 def squared_errors(
     q: Tensor,
     positions: Tensor,
-    weights: Tensor,
+    scores: Tensor,
     k: Tensor,
     v: Tensor,
-    scoring: Scoring,
+    softmax: Softmax,
     gram: Tensor | None,
     norms: Tensor | None,
 ) -> Tensor:
@@ -48,7 +48,7 @@ def squared_errors(
 
     Args:
         q: `[rows, heads, head_dim]`, at `positions`.
-        weights: `[rows, heads, tiles]`, those of each row's block.
+        scores: `[rows, heads, tiles]`, those of each row's block.
         k, v: float32 `[kv_heads, keys, head_dim]`.
         gram: `[heads, head_dim, head_dim]`, each head's output projection times its transpose.
         norms: `[rows]`, the length of the residual stream, which errors are relative to.
@@ -61,7 +61,7 @@ def squared_errors(
     for rows in torch.arange(num_rows, device=q.device).split(
         max(1, MAX_ELEMENTS // (heads * keys))
     ):
-        logits = scoring.logits(q[rows].float().transpose(0, 1).reshape(kv_heads, -1, head_dim), k)
+        logits = softmax.logits(q[rows].float().transpose(0, 1).reshape(kv_heads, -1, head_dim), k)
         logits = logits.view(heads, len(rows), -1)
         logits.masked_fill_(key_positions > positions[rows, None], -torch.inf)
         top = logits.amax(-1, keepdim=True)
@@ -69,10 +69,10 @@ def squared_errors(
         shares = logits.sub_(top).clamp_(min=-60).exp_().view(kv_heads, -1, tiles, TILE_KEYS)
         sums = shares.transpose(1, 2) @ v.view(kv_heads, tiles, TILE_KEYS, head_dim)
         sums = sums.transpose(1, 2).reshape(heads, len(rows), tiles, head_dim)
-        keep = (weights[rows, :, None, :tiles] >= grid[:, None]).transpose(0, 1).float()
+        keep = (scores[rows, :, None, :tiles] >= grid[:, None]).transpose(0, 1).float()
         mass = keep @ shares.sum(-1).view(heads, len(rows), tiles, 1)
-        if scoring.sinks is not None:
-            mass += (scoring.sinks[:, None, None] - top).exp()[..., None]
+        if softmax.sinks is not None:
+            mass += (softmax.sinks[:, None, None] - top).exp()[..., None]
         out = keep @ sums / mass
         change = out - out[:, :, :1]
         if norms is not None:

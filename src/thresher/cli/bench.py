@@ -239,7 +239,9 @@ def command(
         compat.require()
     if chart:
         if serve or not isinstance(policy, Calibration):
-            raise ThresherError("--chart needs a calibration of the screened rule, and no --serve")
+            raise ThresherError(
+                "--chart needs a calibration with curves, not ModelOpt's, and no --serve"
+            )
         check_writable(chart)
     tokenizer = engines.load_tokenizer(model, trust_remote_code)
     texts = builtin_texts(tokenizer, Split.EVALUATION, length, 6 if serve else 3 if chart else 1)

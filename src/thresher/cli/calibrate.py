@@ -14,9 +14,8 @@ from thresher.errors import ThresherError
 from thresher.files import check_writable, write_json, write_text
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
-from thresher.policy.modelopt import ScaleFactors
 from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
-from thresher.policy.rule import DEFAULT_STRIDE, QUERY_STRIDES, DecodeScreen, Rule
+from thresher.policy.rule import CALIBRATED_BY_DEFAULT, RULES, find_rule
 
 
 def command(
@@ -33,16 +32,19 @@ def command(
     update_checkpoint_config: Annotated[
         bool, typer.Option("--update-checkpoint-config", help="Also store it in config.json.")
     ] = False,
-    rule: Annotated[
-        Rule, typer.Option(help="blasst is ModelOpt's rule and format.")
-    ] = Rule.SCREENED,
+    rule_name: Annotated[
+        str,
+        typer.Option(
+            "--rule", metavar="|".join(RULES), help="blasst is ModelOpt's rule and format."
+        ),
+    ] = CALIBRATED_BY_DEFAULT.name,
     fit_logspace: Annotated[
         bool, typer.Option("--fit-logspace", help="Fit blasst's a and b to logarithms.")
     ] = False,
     decode_screen: options.DecodeScreenFlag = None,
     query_stride: Annotated[
         int | None,
-        typer.Option(help="Weigh tiles by every 8th or 16th query. Default: on a GPU, the faster."),
+        typer.Option(help="Score tiles by every 8th or 16th query. Default: on a GPU, the faster."),
     ] = None,
     dtype: options.DtypeFlag = Dtype.AUTO,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -60,11 +62,7 @@ def command(
     The default goal is --max-kl 0.01, up to 32768 tokens on a GPU and 4096 on a CPU.
     """
     goal = Goal.if_any(max_kl, target_sparse_ratio) or Goal(DEFAULT_MAX_KL)
-    screen = decode_screen or DecodeScreen.EXACT
-    if rule is Rule.BLASST:
-        ScaleFactors({}).with_screen(screen)
-    if query_stride is not None and (query_stride not in QUERY_STRIDES or rule is Rule.BLASST):
-        raise ThresherError(f"--query-stride is 8 or 16, for the screened rule; got {query_stride}")
+    rule = find_rule(rule_name).with_settings(query_stride, decode_screen)
     prompts = read_prompts(prompts_file) if prompts_file else None
     check_writable(out)
     page = out.with_suffix(".html")
@@ -86,13 +84,15 @@ def command(
         kv_cache_dtype=kv_cache_dtype,
         attention_backend=attention_backend,
     )
-    choice = engines.EngineChoice(config, engine, dtype, trust_remote_code, arguments, screen)
+    choice = engines.EngineChoice(
+        config, engine, dtype, trust_remote_code, arguments, rule.decode_screen
+    )
     engines.check_length(max_model_len or config.max_len, config)
 
     gpu, tokenizer = engines.on_gpu(), engines.load_tokenizer(model, trust_remote_code)
     max_len = max_model_len or engines.default_length(config)
     shifts = 4 if gpu and goal.max_kl is None else 0
-    by_time = gpu and goal.max_kl and rule is Rule.SCREENED and not query_stride
+    by_time = gpu and goal.max_kl and not query_stride
     count = texts or engines.default_texts(goal)
     corpus = build_corpus(tokenizer, prompts, max_len, decode_tokens, count, shifts)
     if corpus.lengths[-1] < max_len:
@@ -108,7 +108,7 @@ def command(
             record,
             rule=rule,
             fit_logspace=fit_logspace,
-            strides=QUERY_STRIDES if by_time else (query_stride or DEFAULT_STRIDE,),
+            strides=rule.strides if by_time else (),
             rounds=3 if gpu else 2,
             track=output.track,
         )
@@ -125,13 +125,13 @@ def command(
             {
                 "calibration": str(out),
                 "report": str(page),
-                "rule": rule,
+                "rule": rule.name,
                 **fields,
                 "quality": quality,
             }
         )
         return
-    stride = f", every {policy.query_stride}th query" if rule is Rule.SCREENED else ""
+    stride = f", every {policy.rule.query_stride}th query" if rule.strides else ""
     print(f"{model}, {goal}{stride}, on held-out text:")
     output.print_quality(result.quality)
     for line in result.notes:

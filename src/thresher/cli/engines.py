@@ -149,7 +149,7 @@ class EngineChoice:
                     "--engine vllm with --tensor-parallel-size"
                 ) from None
             return
-        from thresher.integrations.vllm.engine import VllmEngine
+        from thresher.integrations.vllm.calibrating.engine import VllmEngine
 
         arguments = {
             "max_model_len": max_len,

@@ -60,7 +60,7 @@ def command(
         attention_backend=attention_backend,
     )
     choice = engines.EngineChoice(
-        config, engine, dtype, trust_remote_code, arguments, policy.decode_screen
+        config, engine, dtype, trust_remote_code, arguments, policy.rule.decode_screen
     )
     if lengths:
         wanted = sorted({options.token_count(part) for part in lengths.split(",")})

@@ -7,7 +7,12 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define FOR_UNROLLED _Pragma("unroll") for
+#define FOR_UNROLLED_BY_2 _Pragma("unroll 2") for
+#define FOR_UNROLLED_BY_8 _Pragma("unroll 8") for
+#define FOR_UNROLLED_BY_16 _Pragma("unroll 16") for
+#define FOR_ROLLED _Pragma("unroll 1") for
+#define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)  // NVRTC has no offsetof
 #define INF __int_as_float(0x7f800000)
 #define ACC4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #if BF16
@@ -20,8 +25,10 @@ constexpr u32 ALL_LANES = 0xffffffff;
 
 // d[16, 8] += a[16, 16] b[8, 16]^T, by one warp.
 DEVICE void warp_mma(float* d, const u32* a, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." DTYPE "." DTYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : ACC4(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." DTYPE "." DTYPE
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : ACC4(d, 0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 DEVICE u32 pack(float low, float high) {

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Launch = Callable[[int], object]
-"""Repeats a launch on the stream with this handle. It keeps addresses and no tensor alive."""
+Launch = Callable[[], object]
+"""Repeats a launch on the current stream. It keeps addresses, and no tensor alive."""
 
 
 def current_stream(device: int) -> int:
@@ -18,6 +18,9 @@ def current_stream(device: int) -> int:
 def launch_triton(kernel: Any, grid: tuple[int, int, int], **arguments: Any) -> Launch:
     """Runs a Triton kernel once. `arguments` may include options such as `num_stages`."""
     compiled = kernel[grid](**arguments)
+    if compiled is None:  # Triton's interpreter has nothing to keep
+        return lambda: kernel[grid](**arguments)
     values = [arguments[name] for name in kernel.arg_names]
     values = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
-    return lambda stream: compiled[grid](*values, stream=stream)
+    device = torch.cuda.current_device()
+    return lambda: compiled[grid](*values, stream=current_stream(device))

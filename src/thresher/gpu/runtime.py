@@ -1,19 +1,26 @@
 """Compiles, loads and launches CUDA sources."""
 
 import ctypes
+import io
+import re
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache, lru_cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from cuda.bindings import driver, nvrtc
+from cuda.bindings import driver
+from cuda.core import Program, ProgramOptions
 from torch import Tensor
 
 from thresher.gpu import devices
 from thresher.gpu.launches import Launch, current_stream
+from thresher.gpu.structs import Struct
 
 TENSOR_MAP_BYTES = 128
+SOURCES = Path(str(files("thresher")))
+"""Where the paths of `#include` start."""
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -25,7 +32,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 class Build(NamedTuple):
     """One variant of the kernel `name`, which is in `name`.cu of a package.
 
-    It may include the headers of that package, of its parent and of this one.
+    The kernel takes one `struct Params`, declared there or in a header that it includes.
     """
 
     package: str
@@ -34,43 +41,48 @@ class Build(NamedTuple):
     threads: int
     shared_bytes: int
 
+    @property
+    def source(self) -> str:
+        return files(self.package).joinpath(f"{self.name}.cu").read_text(encoding="utf-8")
 
-def compile_cubin(build: Build, capability: int) -> tuple[bytes, str]:
-    """Machine code for such a GPU, and the compiler's log. Needs no GPU."""
-    name, defines = build.name, build.defines
-    source = files(build.package).joinpath(f"{name}.cu").read_bytes()
-    headers = {
-        file.name.encode(): file.read_bytes()
-        for package in (__package__, build.package.rpartition(".")[0], build.package)
-        for file in files(package).iterdir()
-        if file.name.endswith(".cuh")
-    }
-    program = _checked(
-        nvrtc.nvrtcCreateProgram(
-            source, f"{name}.cu".encode(), len(headers), list(headers.values()), list(headers)
-        )
+    def struct(self, name: str = "Params") -> Struct:
+        return Struct(_with_headers(self.source), name)
+
+
+def _with_headers(source: str) -> str:
+    texts, seen = [source], set[str]()
+    for text in texts:
+        for header in set(re.findall(r'^#include "(.+)"', text, re.MULTILINE)) - seen:
+            seen.add(header)
+            texts.append((SOURCES / header).read_text(encoding="utf-8"))
+    return "\n".join(texts)
+
+
+def compile_cubin(build: Build, capability: int, *also_check: str) -> tuple[bytes, str]:
+    """Machine code for such a GPU, and the compiler's log. Needs no GPU.
+
+    It fails unless `Params`, and the structures in `also_check`, are laid out as we read them.
+    """
+    options = ProgramOptions(
+        name=f"{build.name}.cu",
+        arch=f"sm_{capability}{'a' if capability == 90 else ''}",
+        std="c++20",
+        device_as_default_execution_space=True,
+        ptxas_options="-v",
+        include_path=str(SOURCES),
+        define_macro=[(name, f"{value:d}") for name, value in build.defines.items()],
     )
-    arch = f"-arch=sm_{capability}{'a' if capability == 90 else ''}"
-    options = [arch.encode(), b"-std=c++20", b"-default-device", b"--ptxas-options=-v"]
-    options += [f"-D{key}={value:d}".encode() for key, value in defines.items()]
-    try:
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, log))
-        if failed:
-            raise RuntimeError(f"{name}.cu did not compile:\n{log.decode()}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin), log.decode().rstrip("\0")
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    checks = "".join(build.struct(name).assertions() for name in ("Params", *also_check))
+    log = io.StringIO()
+    compiled = Program(build.source + checks, "c++", options).compile("cubin", logs=log)
+    return bytes(compiled.code), log.getvalue()
 
 
 class Kernel:
-    """A kernel loaded on the current device. It takes one structure."""
+    """A kernel loaded on the current device."""
 
     def __init__(self, build: Build) -> None:
-        self._device = torch.cuda.current_device()
+        self._device, self._params = torch.cuda.current_device(), build.struct()
         cubin, _ = compile_cubin(build, devices.capability(torch.device("cuda", self._device)))
         module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(module, build.name.encode()))
@@ -78,32 +90,31 @@ class Kernel:
         _checked(driver.cuFuncSetAttribute(self._function, limit, build.shared_bytes))
         self._block = build.threads, 1, 1, build.shared_bytes
 
-    def launch(self, blocks: int, params: bytes, cluster: int = 1) -> Launch:
-        """`cluster` is the number of neighbouring blocks that see each other's shared memory."""
-        # The device's structure is padded to the alignment of its tensor maps.
-        pointer = ctypes.c_char_p(params + bytes(-len(params) % 64))
+    def launch(self, ctas: int, params: Mapping[str, Any], cluster: int = 1) -> Launch:
+        """`cluster` is the number of neighbouring CTAs that see each other's shared memory."""
+        pointer = ctypes.c_char_p(self._params.pack(params))
 
-        def run(stream: int) -> None:
-            arguments = ctypes.addressof(pointer), 0
+        def run() -> None:
+            stream, arguments = current_stream(self._device), (ctypes.addressof(pointer), 0)
             if cluster == 1:
                 _checked(
                     driver.cuLaunchKernel(
-                        self._function, blocks, 1, 1, *self._block, stream, *arguments
+                        self._function, ctas, 1, 1, *self._block, stream, *arguments
                     )
                 )
             else:
-                config = self._clustered(blocks, cluster, stream)
+                config = self._clustered(ctas, cluster, stream)
                 _checked(driver.cuLaunchKernelEx(config, self._function, *arguments))
 
-        run(current_stream(self._device))
+        run()
         return run
 
-    def _clustered(self, blocks: int, cluster: int, stream: int) -> Any:
+    def _clustered(self, ctas: int, cluster: int, stream: int) -> Any:
         attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
         size.x, size.y, size.z = cluster, 1, 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._block
         config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [attribute], 1
         return config
@@ -115,12 +126,11 @@ def kernel(_device: int, build: Callable[..., Build], *variant: Hashable) -> Ker
     return Kernel(build(*variant))
 
 
-def addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
 def tensor_map(pages: Tensor, box_rows: int) -> bytes:
-    """Describes 16-bit `[pages, rows, heads, head_dim]` to the copy engine, in 64-column boxes."""
+    """Describes 16-bit `[pages, rows, heads, head_dim]` to the copy engine, in 64-column boxes.
+
+    cuda.core's tensor maps do not give their bytes, which a kernel's `Params` holds.
+    """
     return _encode(pages.data_ptr(), pages.shape, pages.stride(), box_rows)
 
 

@@ -1,59 +1,72 @@
 """`attn_implementation="thresher"`. What is not sped up runs as it does under "sdpa"."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
-from thresher.attention import functional as attention
-from thresher.attention.options import NEVER, Routing, Scoring, Skipping
+from thresher.attention.api import SparseAttention, with_key_copy
+from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
-from thresher.calibration.replay import Layer
-from thresher.errors import ThresherError
+from thresher.attention.thresholds import Calibrated
 from thresher.integers import next_power_of_2
 from thresher.models.config import ModelConfig
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import DecodeScreen, Phase
+from thresher.policy.routing import NEVER, Routing
+from thresher.policy.rule import Phase
 
 NAME = "thresher"
 
-Tap = Callable[[Layer, Tensor, PagedKV, Scoring, Tensor], bool]
-"""Sees (layer, q, kv, scoring, out) of one unpadded sequence; returns whether it wrote `out`."""
+
+class Handler(Protocol):
+    """What a model's attention modules pass their plain causal calls to."""
+
+    def min_length(self, phase: Phase) -> int:
+        """A shorter request is dense."""
+
+    def attend(
+        self, layer: int, phase: Phase, q: Tensor, kv: PagedKV, batch: RaggedBatch, softmax: Softmax
+    ) -> Tensor | None:
+        """The output for the requests that are not shorter, or None to have all run dense."""
 
 
-@dataclass
-class State:
-    """Shared by a model's attention modules. Without a policy they are dense."""
+class Sparse:
+    """The `Handler` that skips under a policy. Without one, every request is dense."""
 
-    policy: Policy | None
-    names: dict[int, str] = field(default_factory=dict)
-    stats: TileStats = field(default_factory=TileStats)
-    tap: Tap | None = None
-    _skippings: dict[tuple[object, ...], Skipping] = field(default_factory=dict)
+    def __init__(self, policy: Policy | None, names: dict[int, str] | None = None) -> None:
+        self._policy, self._names, self.stats = policy, names, TileStats()
+        self._thresholds: dict[tuple[object, ...], Calibrated] = {}
 
-    def layer(self, module: Any, num_heads: int) -> Layer:
-        index = module.layer_idx
-        return Layer(
-            index, self.names.get(index, f"model.layers.{index}.self_attn"), range(num_heads)
+    def min_length(self, phase: Phase) -> int:
+        return (self._policy and self._policy.min_length(phase)) or NEVER
+
+    def attend(
+        self, layer: int, phase: Phase, q: Tensor, kv: PagedKV, batch: RaggedBatch, softmax: Softmax
+    ) -> Tensor:
+        policy, shortest = self._policy, self.min_length(phase)
+        assert policy is not None
+        where = range(q.shape[1]), next_power_of_2(kv.page_size), q.device
+        if where not in self._thresholds:
+            self._thresholds[where] = Calibrated(policy, *where, self._names)
+        routing = Routing(1, NEVER if phase is Phase.DECODE else 0, shortest, shortest)
+        attention = SparseAttention.for_batch(
+            q, kv, batch, policy.rule, self._thresholds[where], routing
         )
-
-    def skipping(self, policy: Policy, layer: Layer, kv_len: int, device: torch.device) -> Skipping:
-        max_len = next_power_of_2(kv_len)
-        if (key := (layer, max_len, device)) not in self._skippings:
-            self._skippings[key] = Skipping.from_policy(
-                policy, layer.index, layer.name, layer.heads, max_len, device
-            )
-        return self._skippings[key]
+        kv = with_key_copy(kv) if phase is Phase.DECODE and policy.rule.copies_keys else kv
+        with torch.cuda.device_of(q):
+            attention.attend(layer, q, kv, out := q.new_zeros(q.shape), softmax, self.stats)
+        return out
 
 
 def attention_modules(model: nn.Module) -> dict[str, Any]:
@@ -61,12 +74,18 @@ def attention_modules(model: nn.Module) -> dict[str, Any]:
     return {n: m for n, m in modules if hasattr(m, "is_causal") and hasattr(m, "layer_idx")}
 
 
-def attach(model: nn.Module, policy: Policy | None) -> State:
-    modules = attention_modules(model)
-    state = State(policy, {module.layer_idx: name for name, module in modules.items()})
-    for module in modules.values():
-        module.thresher_state = state
-    return state
+def layer_names(model: nn.Module) -> dict[int, str]:
+    return {module.layer_idx: name for name, module in attention_modules(model).items()}
+
+
+def hand_over(model: nn.Module, handler: Handler) -> None:
+    for module in attention_modules(model).values():
+        module.thresher_handler = handler
+
+
+def attach(model: nn.Module, policy: Policy | None) -> Sparse:
+    hand_over(model, handler := Sparse(policy, layer_names(model)))
+    return handler
 
 
 def _find_policy(config: Any, path: Path | None) -> Policy:
@@ -149,6 +168,17 @@ def _is_plain(
     )
 
 
+@cache
+def _say_why_dense() -> None:
+    logging.getLogger("thresher").warning(
+        "Thresher runs dense attention while gradients are wanted; use torch.no_grad() to skip."
+    )
+
+
+def _wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def _unpadded(
     q: Tensor, k: Tensor, v: Tensor, real: Tensor | None
 ) -> tuple[Tensor, PagedKV, RaggedBatch]:
@@ -187,41 +217,26 @@ def attention_forward(
 
     if not _is_plain(module, query, key, real, kwargs) or key.shape != value.shape:
         return dense(), None
-    if not hasattr(module, "thresher_state"):
-        module.thresher_state = State(_find_policy(module.config, None))
-    state: State = module.thresher_state
-    size, num_heads, q_len, head_dim = query.shape
-    policy, layer, kv_len = state.policy, state.layer(module, num_heads), key.shape[2]
-    min_lengths = [(policy and policy.min_length(phase)) or NEVER for phase in Phase]
-    min_length = min_lengths[q_len == 1]
-    if state.tap is None and kv_len < min_length:
+    if not hasattr(module, "thresher_handler"):
+        module.thresher_handler = Sparse(_find_policy(module.config, None))
+    handler: Handler = module.thresher_handler
+    (size, num_heads, q_len, head_dim), sinks = query.shape, kwargs.get("s_aux")
+    phase = Phase.DECODE if q_len == 1 else Phase.PREFILL
+    if key.shape[2] < (min_length := handler.min_length(phase)):
         return dense(), None
-    if reason := attention.obstacle(query.device, query.dtype, head_dim):
-        raise ThresherError(reason)
+    if _wants_gradient(query, key, value, sinks):
+        _say_why_dense()
+        return dense(), None
 
-    sinks = kwargs.get("s_aux")
-    scoring = Scoring(
+    softmax = Softmax(
         kwargs.get("scaling") or head_dim**-0.5,
         kwargs.get("softcap") or 0.0,
-        None if sinks is None else sinks.detach().float(),
+        None if sinks is None else sinks.float(),
     )
-    q, kv, batch = _unpadded(query.detach(), key.detach(), value.detach(), real)
-    if q_len == 1 and policy and policy.decode_screen is DecodeScreen.INT4:
-        kv = attention.sketched(kv)
-    out = q.new_zeros(q.shape)
-    if state.tap is not None or policy is None:
-        tapped = state.tap is not None and state.tap(layer, q, kv, scoring, out)
-        return out[None] if tapped else dense(), None
-    skipping = state.skipping(policy, layer, kv_len, q.device)
-    routing = Routing(
-        min_prefill_rows=NEVER if q_len == 1 else 0,
-        min_prefill_len=min_length,
-        min_decode_len=min_length,
-        query_stride=policy.query_stride,
-    )
-    attention.attend(
-        q, kv, batch, out, skipping=skipping, scoring=scoring, routing=routing, stats=state.stats
-    )
+    q, kv, batch = _unpadded(query, key, value, real)
+    out = handler.attend(module.layer_idx, phase, q, kv, batch, softmax)
+    if out is None:
+        return dense(), None
     if real is None:
         return out.unflatten(0, (size, q_len)), None
     padded = out.new_zeros(size, q_len, num_heads, head_dim)

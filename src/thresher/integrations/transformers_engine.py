@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,20 +11,47 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from thresher.attention.functional import sketched
-from thresher.attention.options import Scoring
+from thresher.attention.api import with_key_copy
+from thresher.attention.softmax import Softmax
 from thresher.calibration.engine import NO_EXTRAS, Extras
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.replay import Layer
 from thresher.calibration.samples import Sample
 from thresher.errors import ThresherError, first_line
-from thresher.integrations.transformers import NAME, Tap, attach, attention_modules
+from thresher.integrations.transformers import (
+    NAME,
+    attach,
+    attention_modules,
+    hand_over,
+    layer_names,
+)
 from thresher.models.config import ModelConfig
+from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, DecodeScreen
+from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, DecodeScreen, Phase
 
 CPU_CACHE_BYTES = 1 << 29
+
+Tap = Callable[[Layer, Tensor, PagedKV, Softmax, Tensor], bool]
+"""Sees (layer, q, kv, softmax, out) of one unpadded sequence; returns whether it wrote `out`."""
+
+
+@dataclass(frozen=True)
+class _Tapped:
+    """The `Handler` that shows every layer to a tap."""
+
+    tap: Tap
+    names: dict[int, str]
+
+    def min_length(self, phase: Phase) -> int:
+        return 0
+
+    def attend(
+        self, layer: int, phase: Phase, q: Tensor, kv: PagedKV, batch: RaggedBatch, softmax: Softmax
+    ) -> Tensor | None:
+        own, out = Layer(layer, self.names[layer], range(q.shape[1])), q.new_zeros(q.shape)
+        return out if self.tap(own, q, kv, softmax, out) else None
 
 
 def load_model(config: ModelConfig, dtype: str = "auto", trust_remote_code: bool = False) -> Any:
@@ -59,7 +87,7 @@ class TransformersEngine:
     ) -> None:
         self.decode_screen = decode_screen
         self.model, self._shape = load_model(config, dtype, trust_remote_code), config.attention
-        self._recorder = Recorder()
+        self._recorder = Recorder(decode_screen)
         self._page = torch.zeros(1, dtype=torch.int32, device=self.model.device)
         for name, module in attention_modules(self.model).items():
             decoder_layer = self.model.get_submodule(name.rpartition(".")[0])
@@ -76,16 +104,16 @@ class TransformersEngine:
     @torch.inference_mode()
     def tap(self, tokens: list[int], tap: Tap, rows: Tensor | int = 1) -> Tensor:
         """Runs `tokens`, showing each layer's attention to `tap`. Returns the logits of `rows`."""
-        attach(self.model, None).tap = tap
+        hand_over(self.model, _Tapped(tap, layer_names(self.model)))
         ids = torch.tensor([tokens], device=self.model.device)
         return self.model(ids, use_cache=False, logits_to_keep=rows).logits[0]
 
     def run(
         self, sample: Sample, policy: Policy | None = None, extras: Extras = NO_EXTRAS
     ) -> list[dict[str, Any]]:
-        def replay(layer: Layer, q: Tensor, kv: PagedKV, scoring: Scoring, out: Tensor) -> bool:
-            kv = sketched(kv) if self.decode_screen is DecodeScreen.INT4 else kv
-            return self._recorder.attend(layer, q, kv, self._page, 0, scoring, out)
+        def replay(layer: Layer, q: Tensor, kv: PagedKV, softmax: Softmax, out: Tensor) -> bool:
+            kv = with_key_copy(kv) if self.decode_screen is DecodeScreen.INT4 else kv
+            return self._recorder.attend(layer, q, kv, self._page, 0, softmax, out)
 
         self._recorder.begin(sample, policy, extras)
         rows = self._recorder.wanted(0, len(sample.tokens)).to(self.model.device)

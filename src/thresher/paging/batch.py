@@ -41,13 +41,13 @@ class RaggedBatch:
             if q_len and kv_len:
                 yield Request(number, starts[number], q_len, kv_len)
 
-    def check(self, q: Tensor, kv: PagedKV) -> None:
-        """Checks shapes and types, and on a CPU, where that costs no sync, the values too."""
+    def check(self, device: torch.device) -> None:
+        """Checks shapes and types."""
         for name, ndim in (("page_table", 2), ("cu_seqlens_q", 1), ("kv_lens", 1)):
             tensor = getattr(self, name)
-            if tensor.ndim != ndim or tensor.dtype != torch.int32 or tensor.device != q.device:
+            if tensor.ndim != ndim or tensor.dtype != torch.int32 or tensor.device != device:
                 raise ThresherError(
-                    f"{name} must be a {ndim}-D int32 tensor on {q.device}; "
+                    f"{name} must be a {ndim}-D int32 tensor on {device}; "
                     f"got {tensor.ndim}-D {tensor.dtype} on {tensor.device}"
                 )
         if not len(self.page_table) == len(self.cu_seqlens_q) - 1 == self.num_requests:
@@ -55,6 +55,9 @@ class RaggedBatch:
                 f"kv_lens has {self.num_requests} requests, so page_table needs as many rows and "
                 f"cu_seqlens_q one more; got {len(self.page_table)} and {len(self.cu_seqlens_q)}"
             )
+
+    def check_against(self, q: Tensor, kv: PagedKV) -> None:
+        """On a CPU, where that costs no sync, it checks the values too."""
         if kv.page_size % PAGE_MULTIPLE and self.page_table.shape[1] > 1:
             raise ThresherError(f"page size {kv.page_size} is not a multiple of {PAGE_MULTIPLE}")
         if q.device.type == "cpu":

@@ -1,13 +1,29 @@
 """One layer's paged keys and values."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from thresher.errors import ThresherError
+from thresher.paging.key_copy import shape_for
 
 PAGE_MULTIPLE = 16
+
+
+def location(tensor: Tensor | None) -> tuple[object, ...] | None:
+    """All that a kernel's launch takes from a tensor."""
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether every row of 16-bit numbers starts on its own 16-byte boundary."""
+    return not tensor.data_ptr() % 16 and all(
+        step and not step % 8 for step in tensor.stride()[:-1]
+    )
 
 
 @dataclass(frozen=True)
@@ -15,14 +31,14 @@ class PagedKV:
     """Keys and values as `[pages, page_size, num_kv_heads, head_dim]`, any strides but the last.
 
     An FP8 cache comes with float32 scales, `[num_kv_heads]`: real value = stored value * scale.
-    Given a `sketch` of the keys, decode is screened from it.
+    `key_copy` is laid out as `paging.key_copy` says.
     """
 
     k: Tensor
     v: Tensor
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
-    sketch: Tensor | None = None
+    key_copy: Tensor | None = None
 
     @property
     def page_size(self) -> int:
@@ -31,6 +47,10 @@ class PagedKV:
     @property
     def num_kv_heads(self) -> int:
         return self.k.shape[2]
+
+    @cached_property
+    def location(self) -> tuple[object, ...]:
+        return tuple(map(location, (self.k, self.v, self.k_scale, self.v_scale, self.key_copy)))
 
     def places(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """The page and the row of each of a request's first `length` keys."""
@@ -66,3 +86,22 @@ class PagedKV:
             raise ThresherError(f"q is {q.dtype}, k_pages {k.dtype} and v_pages {v.dtype}")
         if q.stride(2) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
             raise ThresherError("q, k_pages and v_pages need stride 1 along head_dim")
+        for name, scale in ("k_scale", self.k_scale), ("v_scale", self.v_scale):
+            if self.k_scale is not None or scale is not None:
+                check_by_head(name, scale, self.num_kv_heads, q.device)
+        if (copy := self.key_copy) is not None and (
+            (copy.shape, copy.dtype, copy.device) != (shape_for(k), torch.uint8, k.device)
+            or not copy[:1].is_contiguous()
+        ):
+            raise ThresherError("key_copy is not of these pages; `new_key_copy` makes one")
+
+
+def check_by_head(name: str, values: Tensor | None, heads: int, device: torch.device) -> None:
+    if (
+        values is None
+        or (values.shape, values.dtype, values.device) != ((heads,), torch.float32, device)
+        or not values.is_contiguous()
+    ):
+        raise ThresherError(
+            f"{name} must be a contiguous float32 tensor of shape [{heads}] on {device}"
+        )

@@ -46,7 +46,7 @@ class Scenario:
     @property
     def copies_keys(self) -> bool:
         """Whether pages also hold the 4-bit copy of their keys."""
-        return self.policy is not None and self.policy.copies_keys
+        return self.policy is not None and self.policy.rule.copies_keys
 
     def _gpu_is(self, pattern: str) -> bool:
         return bool(self.gpu and re.search(rf"\b({pattern})\b", self.gpu.name))

@@ -1,45 +1,32 @@
-"""The scratch memory that Thresher's vLLM backend reserves. Follows `skip.kernels.plan.Plan`."""
+"""The workspace that Thresher's vLLM backend reserves."""
 
-from thresher.integers import cdiv, round_up
 from thresher.models.blocks import Attention
-from thresher.planner.estimate import MIB, Estimate
+from thresher.planner.estimate import Estimate
 from thresher.planner.scenario import Scenario
-from thresher.policy import rule
+from thresher.policy.routing import Routing
+from thresher.policy.workspace import HOPPER_DECODE_CTAS, Sizes, engine_capacity
 
-_LIST_BYTES = 256 * MIB
-_MIN_PREFILL_ROWS = 4 * rule.BLOCK_ROWS
-_EXTRA_PROBES = rule.TAIL_BLOCKS * (rule.BLOCK_PROBES - 2) + 31
-_HOPPER_BLOCKS_PER_SM = {64: 3, 128: 2, 256: 3}
 _KV_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
-
-
-def plan_bytes(scenario: Scenario, layer: Attention, resident_blocks: int) -> int:
-    """On a GPU that runs `resident_blocks` of the decode kernel at once."""
-    requests = scenario.batch_requests + 1
-    tokens, heads = scenario.batch_tokens, layer.num_q_heads
-    tiles = rule.max_tiles(scenario.max_len + rule.BLOCK_ROWS)
-    chunks = min(requests, tokens // _MIN_PREFILL_ROWS)
-    blocks = chunks + (tokens - chunks) // rule.BLOCK_ROWS if chunks else 0
-    splits = cdiv(resident_blocks * 15 // 16, layer.num_kv_heads) + requests
-    pass_blocks = max(1, min(blocks, _LIST_BYTES // (heads * tiles * 8)))
-    work = 16, 4 * blocks, 2 * blocks + chunks * _EXTRA_PROBES, 8 * splits, requests
-    words = sum(round_up(size, 4) for size in (*work, requests * layer.num_kv_heads))
-    words += heads * pass_blocks * (2 * tiles + 2)  # tile weights; lists, their lengths and order
-    words += heads * (splits * (layer.head_dim + 16) + requests * tiles // 2)  # decode
-    return 4 * words
+_MULTIPROCESSORS = 132, 24, 192
+"""Decode's share grows with their number: an H100's, and the fewest and most to expect."""
 
 
 def workspace(scenario: Scenario) -> Estimate:
-    """Decode's share grows with the number of multiprocessors, taken to be an H100's 132."""
-    usable = (
-        scenario.with_thresher and scenario.dtype_bytes == 2 and scenario.kv_dtype in _KV_DTYPES
+    policy = scenario.policy
+    layers = [
+        layer
+        for layer, *_ in scenario.layers
+        if isinstance(layer, Attention)
+        and not layer.window
+        and layer.head_dim in HOPPER_DECODE_CTAS
+    ]
+    if not (policy and layers and scenario.dtype_bytes == 2 and scenario.kv_dtype in _KV_DTYPES):
+        return Estimate.exactly(0)
+    shape = layers[0].num_q_heads, layers[0].num_kv_heads, layers[0].head_dim
+    batch = scenario.batch_requests, scenario.batch_tokens, scenario.max_len
+    capacity = engine_capacity(shape, *batch)
+    routing = Routing.for_engine(capacity.num_q_heads, capacity.group, 0)
+    hopper = scenario.hopper and not scenario.kv_dtype.startswith("fp8")
+    return Estimate(
+        *(Sizes(capacity, policy.rule, routing, count, hopper).nbytes for count in _MULTIPROCESSORS)
     )
-    for layer, *_ in scenario.layers if usable else ():
-        if (
-            isinstance(layer, Attention)
-            and not layer.window
-            and layer.head_dim in _HOPPER_BLOCKS_PER_SM
-        ):
-            per_sm = _HOPPER_BLOCKS_PER_SM[layer.head_dim] if scenario.hopper else 16
-            return Estimate(*(plan_bytes(scenario, layer, per_sm * sms) for sms in (132, 24, 192)))
-    return Estimate.exactly(0)

@@ -1,19 +1,20 @@
-"""The calibration of the `screened` rule: curves by length, and the points chosen on them."""
+"""Our own calibration: curves by length, and the points chosen on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, product
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
+import msgspec
 import numpy as np
 
 from thresher.errors import ThresherError
 from thresher.policy import rule as sizes
-from thresher.policy.curve import OFF, Curve, Floats
+from thresher.policy.curve import OFF, Curve, Floats, StoredPoint
 from thresher.policy.record import Goal, Record
-from thresher.policy.rule import LENGTH_STEP, DecodeScreen, Phase, Rule
-from thresher.validation import count, number
+from thresher.policy.rule import LENGTH_STEP, RULES, Phase, Rule
+from thresher.validation import Amount, Count, Share, convert
 
 MEASURED_FROM = 0.75
 """A length's error and KL are measured from this share of it on."""
@@ -25,17 +26,42 @@ MIN_SPARSITY = 0.05
 """Under a KL budget, a phase that could skip less than this is left dense."""
 
 
-def _settings(screen: DecodeScreen, stride: int) -> dict[str, object]:
-    optional = {} if screen is DecodeScreen.EXACT else {"decode_screen": screen.value}
+def _settings(rule: Rule) -> dict[str, object]:
+    optional = {"decode_screen": rule.decode_screen.value} if rule.copies_keys else {}
     return {
-        "name": Rule.SCREENED.value,
+        "name": rule.name,
         "block_rows": sizes.BLOCK_ROWS,
-        "tile_keys": sizes.TILE_KEYS,
+        "tile_keys": rule.prefill_keys,
         "local_keys": sizes.LOCAL_KEYS,
-        "query_stride": stride,
+        "query_stride": rule.query_stride,
         "tail_blocks": sizes.TAIL_BLOCKS,
         **optional,
     }
+
+
+def _rule_of(settings: dict[str, Any]) -> Rule:
+    for rule in RULES.values():
+        for stride, screen in product(rule.strides, rule.screens):
+            if _settings(chosen := rule.with_settings(stride, screen)) == settings:
+                return chosen
+    raise ThresherError(f"this Thresher has no kernels for the rule {settings}")
+
+
+class _StoredPhase(msgspec.Struct):
+    sparsity: Share
+    curve: list[StoredPoint]
+
+
+class _StoredBand(msgspec.Struct):
+    length: Count
+    tried: tuple[tuple[Amount, Amount], ...]
+    prefill: _StoredPhase
+    decode: _StoredPhase | None = None
+
+
+class _Stored(msgspec.Struct):
+    rule: dict[str, Any]
+    bands: Annotated[list[_StoredBand], msgspec.Meta(min_length=1)]
 
 
 @dataclass(frozen=True)
@@ -79,15 +105,9 @@ class Band:
 class Calibration:
     record: Record
     bands: tuple[Band, ...]
-    decode_screen: DecodeScreen = DecodeScreen.EXACT
-    query_stride: int = sizes.DEFAULT_STRIDE
+    rule: Rule
 
-    rule: ClassVar[Rule] = Rule.SCREENED
     per_key: ClassVar[bool] = False
-
-    @property
-    def copies_keys(self) -> bool:
-        return self.decode_screen is DecodeScreen.INT4
 
     def min_length(self, phase: Phase, min_sparsity: float = 0.0) -> int | None:
         """Shorter requests are dense. None if no length skips more than `min_sparsity`."""
@@ -107,7 +127,7 @@ class Calibration:
         }
 
     def table(self, phase: Phase, layer: int, name: str, max_len: int) -> Floats | None:
-        """The rows of `skip.options.Thresholds`, or None if the layer never skips in `phase`."""
+        """The rows of a `Thresholds`, or None if the layer skips nothing in `phase`."""
         if phase not in self.log2_thresholds:
             return None
         by_band = self.log2_thresholds[phase][:, layer]
@@ -120,7 +140,7 @@ class Calibration:
         else:
             places = np.log(visible), np.log(lengths)
             rows = np.stack([np.interp(*places, head) for head in by_band.T], 1)
-        # Past the lengths measured, the weight that skipped tiles can hold in all stays the same.
+        # Past the lengths measured, the mass that skipped tiles can hold in all stays the same.
         return np.where(rows > OFF, 2**rows, 0) * np.minimum(lengths[-1] / visible, 1)[:, None]
 
     def at_sparsity(self, target: float, bias: Sequence[dict[Phase, float]] = ()) -> Self:
@@ -151,17 +171,15 @@ class Calibration:
         aim = KL_AIM * goal.max_kl
         return replace(moved, bands=tuple(b.at_error(b.error_for(aim)) for b in self.bands))
 
-    def with_screen(self, screen: DecodeScreen) -> Self:
+    def with_screen(self, screen: str) -> Self:
         """The same thresholds, with a quality that is no longer verified."""
-        if screen is self.decode_screen:
+        if (rule := self.rule.with_settings(decode_screen=screen)) == self.rule:
             return self
-        return replace(self, decode_screen=screen, record=replace(self.record, quality=()))
+        return replace(self, rule=rule, record=replace(self.record, quality=()))
 
     def __str__(self) -> str:
         state = "verified" if self.record.quality else "read off the stored curve"
-        screen = "" if self.decode_screen is DecodeScreen.EXACT else " with the int4 decode screen"
-        rule = f"screened rule{screen}, every {self.query_stride}th query"
-        return f"{rule}, {self.record.goal} ({state}), to {self.bands[-1].length} tokens"
+        return f"{self.rule}, {self.record.goal} ({state}), to {self.bands[-1].length} tokens"
 
     def to_json(self) -> dict[str, Any]:
         bands = [
@@ -172,26 +190,19 @@ class Calibration:
             }
             for band in self.bands
         ]
-        settings = _settings(self.decode_screen, self.query_stride)
-        return self.record.to_json() | {"rule": settings, "bands": bands}
+        return self.record.to_json() | {"rule": _settings(self.rule), "bands": bands}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
-        record = Record.from_json(document)
-        known = product(DecodeScreen, sizes.QUERY_STRIDES)
-        settings = next((pair for pair in known if document["rule"] == _settings(*pair)), None)
-        if settings is None:
-            raise ThresherError(f"this Thresher has no kernels for the rule {document['rule']}")
-        phases = list(Phase) if Phase.DECODE in document["bands"][0] else [Phase.PREFILL]
-        bands = tuple(
-            Band(
-                count(band["length"], "length"),
-                {phase: Curve.from_json(band[phase]["curve"], record.shape) for phase in phases},
-                {phase: number(band[phase]["sparsity"], "sparsity", high=1) for phase in phases},
-                tuple((number(error, "error"), number(kl, "kl")) for error, kl in band["tried"]),
-            )
-            for band in document["bands"]
-        )
+        record, stored = Record.from_json(document), convert(document, _Stored)
+        rule, bands = _rule_of(stored.rule), []
+        for band in stored.bands:
+            phases = {phase: own for phase in Phase if (own := getattr(band, phase))}
+            curves = {p: Curve.from_stored(own.curve, record.shape) for p, own in phases.items()}
+            chosen = {phase: own.sparsity for phase, own in phases.items()}
+            bands.append(Band(band.length, curves, chosen, band.tried))
         if any(short.length >= long.length for short, long in pairwise(bands)):
             raise ThresherError("its lengths must rise")
-        return cls(record, bands, *settings)
+        if any(band.curves.keys() != bands[0].curves.keys() for band in bands):
+            raise ThresherError("some of its lengths lack decode")
+        return cls(record, tuple(bands), rule)

@@ -9,8 +9,8 @@ from thresher.policy import modelopt
 from thresher.policy.calibration import Calibration
 from thresher.policy.modelopt import ScaleFactors
 from thresher.policy.record import FORMAT, AttentionShape, Goal
-from thresher.policy.rule import DecodeScreen, Rule
-from thresher.validation import reading
+from thresher.policy.rule import Rule
+from thresher.validation import named
 
 Policy = Calibration | ScaleFactors
 
@@ -20,7 +20,7 @@ KEY = "thresher_config"
 
 def parse(document: dict[str, Any], source: object) -> Policy | None:
     """The calibration that `document` is, or holds as a model's config. Ours comes first."""
-    with reading(source):
+    with named(source):
         if document.get("format") == FORMAT:
             return Calibration.from_json(document)
         if document.get(KEY) is not None:
@@ -44,7 +44,7 @@ def for_model(
     shape: AttentionShape,
     path: Path | None,
     goal: Goal | None = None,
-    screen: DecodeScreen | None = None,
+    screen: str | None = None,
 ) -> Policy:
     """The calibration at `path` or in the model's `config`, with `goal` and `screen` if given."""
     policy = load(path) if path else parse(config, f"the config.json of {model}")
@@ -67,8 +67,8 @@ def writable_config(model: str, rule: Rule) -> Path:
             f"--update-checkpoint-config needs a local model folder, and {model} is not one"
         )
     check_writable(path)
-    if rule is Rule.BLASST:
-        with reading(path):
+    if rule.from_modelopt:
+        with named(path):
             modelopt.merge(read_json(path).get(modelopt.KEY), ScaleFactors({}))
     return path
 

@@ -4,12 +4,13 @@ import base64
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from thresher.errors import ThresherError
 from thresher.policy.record import AttentionShape
-from thresher.validation import number
+from thresher.validation import Amount, Share
 
 Floats = NDArray[np.float64]
 
@@ -18,6 +19,12 @@ STEPS_PER_OCTAVE = 4
 
 OFF = -32.0
 """The base-2 logarithm that stands for a threshold of 0."""
+
+
+class StoredPoint(msgspec.Struct):
+    sparsity: Share
+    error: Amount
+    thresholds: bytes  # base64 in JSON
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +65,17 @@ class Curve:
         ]
 
     @classmethod
-    def from_json(cls, points: list[dict[str, Any]], shape: AttentionShape) -> Self:
-        sparsity = np.array([number(point["sparsity"], "sparsity", high=1) for point in points])
-        error = np.array([number(point["error"], "error") for point in points])
-        if sparsity[0] or (np.diff(sparsity) <= 0).any() or (np.diff(error) < 0).any():
+    def from_stored(cls, points: list[StoredPoint], shape: AttentionShape) -> Self:
+        sparsity = np.array([point.sparsity for point in points])
+        error = np.array([point.error for point in points])
+        if (
+            not points
+            or sparsity[0]
+            or (np.diff(sparsity) <= 0).any()
+            or (np.diff(error) < 0).any()
+        ):
             raise ThresherError("a curve must start at sparsity 0 and rise")
-        tables = [np.frombuffer(base64.b64decode(p["thresholds"]), np.int8) for p in points]
+        tables = [np.frombuffer(point.thresholds, np.int8) for point in points]
         if any(len(table) != shape.num_layers * shape.num_q_heads for table in tables):
             raise ThresherError(f"its thresholds do not cover {shape}")
         steps = np.stack(tables).reshape(len(points), shape.num_layers, shape.num_q_heads)

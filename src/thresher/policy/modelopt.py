@@ -15,8 +15,8 @@ from thresher import __version__
 from thresher.errors import ThresherError
 from thresher.policy.curve import Floats
 from thresher.policy.record import Goal, Record
-from thresher.policy.rule import DEFAULT_STRIDE, DecodeScreen, Phase, Rule
-from thresher.validation import number
+from thresher.policy.rule import BLASST, Phase, Rule
+from thresher.validation import convert, number
 
 KEY = "sparse_attention_config"
 FORMULA = "a * exp(b * target_sparsity)"
@@ -33,7 +33,7 @@ def _algorithm(group: object) -> object:
 
 def _groups(block: dict[str, Any]) -> dict[str, Any]:
     """TensorRT-LLM's flat form is a group by itself."""
-    return block.get("config_groups", {"group_0": block})
+    return convert(block.get("config_groups", {"group_0": block}), dict[str, Any])
 
 
 def is_modelopts(block: object) -> bool:
@@ -60,9 +60,11 @@ class Fit:
     def from_json(cls, value: object) -> Self:
         if not isinstance(value, dict):
             return cls(number(value, "threshold_scale_factor"))
-        terms = value.get("coefficients", value)
+        terms = convert(value.get("coefficients", value), dict[str, Any])
         if "log_a" in terms:
             terms = terms | {"a": math.exp(number(terms["log_a"], "log_a", -100, 100))}
+        if missing := {"a", "b"} - terms.keys():
+            raise ThresherError(f"the field {min(missing)!r} is missing")
         a = number(terms["a"], "a", -1e30, 1e30)
         return cls(max(a, 0.0), number(terms["b"], "b", -100, 100))
 
@@ -75,14 +77,10 @@ class ScaleFactors:
     per_key: bool = True  # False for a fixed threshold, which `fits` then holds
     record: Record | None = None  # in the files that Thresher writes
 
-    rule: ClassVar[Rule] = Rule.BLASST
-    decode_screen: ClassVar[DecodeScreen] = DecodeScreen.EXACT
-    copies_keys: ClassVar[bool] = False
-    query_stride: ClassVar[int] = DEFAULT_STRIDE  # unused: `blasst` weighs by every query
+    rule: ClassVar[Rule] = BLASST
 
-    def with_screen(self, screen: DecodeScreen) -> Self:
-        if screen is not self.decode_screen:
-            raise ThresherError(f"--decode-screen {screen} needs the screened rule, not blasst")
+    def with_screen(self, screen: str) -> Self:
+        self.rule.with_settings(decode_screen=screen)  # refuses all but its own
         return self
 
     def scale(self, phase: Phase) -> float:

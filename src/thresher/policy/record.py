@@ -1,12 +1,14 @@
 """What a calibration says about its making: the model, the goal and what was measured."""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any, Self
+
+import msgspec
 
 from thresher import __version__
 from thresher.errors import ThresherError
-from thresher.validation import count, number
+from thresher.validation import Amount, Count, Tally, convert
 
 FORMAT, VERSION = "thresher-calibration", 1
 DEFAULT_MAX_KL = 0.01
@@ -14,10 +16,10 @@ DEFAULT_MAX_KL = 0.01
 
 @dataclass(frozen=True)
 class AttentionShape:
-    num_layers: int
-    num_q_heads: int
-    num_kv_heads: int
-    head_dim: int
+    num_layers: Count
+    num_q_heads: Count
+    num_kv_heads: Count
+    head_dim: Count
 
     def __str__(self) -> str:
         return (
@@ -64,30 +66,38 @@ class Quality:
     over texts. `recall_lost` and `recall_gained` count the questions that only one side answered.
     """
 
-    length: int
-    texts: int
-    prefill_sparsity: float
-    decode_sparsity: float
-    kl: float
-    kl_bound: float
-    prefill_kl: float
-    decode_kl: float
-    top1_agreement: float
-    perplexity: float
-    dense_perplexity: float
-    questions: int
-    recall: float
-    dense_recall: float
-    recall_lost: int
-    recall_gained: int
+    length: Tally
+    texts: Tally
+    prefill_sparsity: Amount
+    decode_sparsity: Amount
+    kl: Amount
+    kl_bound: Amount
+    prefill_kl: Amount
+    decode_kl: Amount
+    top1_agreement: Amount
+    perplexity: Amount
+    dense_perplexity: Amount
+    questions: Tally
+    recall: Amount
+    dense_recall: Amount
+    recall_lost: Tally
+    recall_gained: Tally
 
-    @classmethod
-    def from_json(cls, row: dict[str, Any]) -> Self:
-        values: dict[str, Any] = {
-            f.name: count(row[f.name], f.name, 0) if f.type is int else number(row[f.name], f.name)
-            for f in fields(cls)
-        }
-        return cls(**values)
+
+class _Version(msgspec.Struct):
+    version: Count
+
+
+class _Name(msgspec.Struct):
+    name: str
+
+
+class _Stored(msgspec.Struct):
+    model: AttentionShape
+    goal: Goal
+    quality: tuple[Quality, ...]
+    trials: tuple[Quality, ...]
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -122,17 +132,11 @@ class Record:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
-        if count(document["version"], "version") != VERSION:
+        if (version := convert(document, _Version).version) > VERSION:
             raise ThresherError(
-                f"it has format version {document['version']} and this Thresher reads version "
-                f"{VERSION}; upgrade thresher-attn"
+                f"it has format version {version} and this Thresher reads version {VERSION}; "
+                "upgrade thresher-attn"
             )
-        model = document["model"]
-        return cls(
-            str(model["name"]),
-            AttentionShape(*(count(model[f.name], f.name) for f in fields(AttentionShape))),
-            Goal(**{name: number(value, name) for name, value in document["goal"].items()}),
-            tuple(map(Quality.from_json, document["quality"])),
-            tuple(map(Quality.from_json, document["trials"])),
-            tuple(map(str, document["notes"])),
-        )
+        stored = convert(document, _Stored)
+        name = convert(document["model"], _Name).name
+        return cls(name, stored.model, stored.goal, stored.quality, stored.trials, stored.notes)

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 from thresher.bench.frontier import Point
-from thresher.policy.rule import Rule
 from thresher.report.charts import new_figure, to_svg
 
 
 def speed_against_kl(points: Sequence[Point], title: str) -> str:
     figure, (panel,) = new_figure(1, height=4)
-    for rule in Rule:
-        own = [point for point in points if point.rule is rule]
-        panel.plot([p.kl for p in own], [p.speedup for p in own], "o-", label=rule.value)
+    for rule in dict.fromkeys(point.rule for point in points):
+        own = [point for point in points if point.rule == rule]
+        panel.plot([p.kl for p in own], [p.speedup for p in own], "o-", label=rule)
         for point in own:
             place = point.kl, point.speedup
             panel.annotate(

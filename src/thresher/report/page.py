@@ -31,7 +31,7 @@ def calibration_page(policy: Policy) -> str:
         sections.append(("By length", "On held-out text.", charts.by_length(record.quality)))
     if isinstance(policy, Calibration):
         caption = (
-            f"At {policy.bands[-1].length} tokens. A brighter head skips tiles of more weight; "
+            f"At {policy.bands[-1].length} tokens. A brighter head skips tiles of a higher score; "
             "a grey one skips none."
         )
         sections.append(("Thresholds by layer and head", caption, charts.heat_map(policy)))

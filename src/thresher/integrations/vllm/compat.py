@@ -5,10 +5,13 @@ shape, layout and update, which differ between versions, are inherited and need 
 """
 
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
 from packaging.version import Version
+from wrapt import wrap_function_wrapper
 
 from thresher.errors import ThresherError
 from thresher.models import graphs
@@ -90,6 +93,23 @@ def split_small_batches_only(builder: Any, vllm_config: Any) -> None:
     if largest := getattr(builder, "max_cudagraph_size", None):
         decoding = vllm_config.scheduler_config.max_num_seqs * graphed_rows(vllm_config)
         builder.max_cudagraph_size = min(largest, max(decoding, graphs.LARGEST_OWN))
+
+
+def change_page_specs(change: Callable[[Any, Any], Any]) -> None:
+    """Has each attention layer pass its page's spec through `change(layer, spec)`.
+
+    A backend's own hook is not in 0.26, and in 0.35 is not told whose spec it has.
+    """
+    from vllm.model_executor.layers.attention import Attention
+
+    def changed(method: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> Any:
+        found = method(*args, **kwargs)
+        if hasattr(found, "spec"):  # 0.35
+            return replace(found, spec=change(layer, found.spec))
+        return found and change(layer, found)
+
+    name = "get_kv_cache_spec" if "get_kv_cache_spec" in vars(Attention) else "get_kv_cache_config"
+    wrap_function_wrapper(Attention, name, changed)
 
 
 def shut_down(llm: Any) -> None:

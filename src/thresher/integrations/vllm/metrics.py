@@ -17,7 +17,7 @@ DSA_COUNTER, DSA_OPERATIONS = "thresher_dsa_tokens_total", ("indexer", "attentio
 
 
 def exposition(ranks: Sequence[dict[str, list[int]]]) -> str:
-    """Prometheus' text format, from each rank's `Runtime.counts`."""
+    """Prometheus' text format, from each rank's `Worker.counts`."""
     lines = []
     for column, (name, meaning) in enumerate(COUNTERS.items()):
         lines += [f"# HELP {name} {meaning}", f"# TYPE {name} counter"]
@@ -39,7 +39,7 @@ class Middleware:
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app = app
-        self._exposition = dsa_exposition if Options.from_environment().dsa else exposition
+        self._exposition = dsa_exposition if Options.current().dsa else exposition
 
     async def __call__(self, scope: Message, receive: Callable[..., Any], send: Send) -> None:
         async def ask(method: str) -> Any:

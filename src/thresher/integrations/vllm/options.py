@@ -3,15 +3,17 @@
 import json
 import os
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any
 
+from thresher.errors import ThresherError
 from thresher.models.config import ModelConfig
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
 from thresher.policy.record import Goal
 from thresher.policy.rule import DecodeScreen
-from thresher.validation import reading
+from thresher.validation import convert, named
 
 VARIABLE = "THRESHER_OPTIONS"
 
@@ -24,16 +26,15 @@ class Options:
     dense_backend: str = "FLASH_ATTN"
     calibrating: bool = False  # start with no calibration, and take orders from `VllmEngine`
     dsa: bool = False  # serve DeepSeek Sparse Attention, which needs no calibration
-    decode_screen: str | None = None  # by default, the calibration's
+    decode_screen: DecodeScreen | None = None  # by default, the calibration's
 
     @staticmethod
     def are_set() -> bool:
         return VARIABLE in os.environ
 
-    @classmethod
-    def from_environment(cls) -> Self:
-        with reading(VARIABLE):
-            return cls(**json.loads(os.environ.get(VARIABLE, "{}")))
+    @staticmethod
+    def current() -> "Options":
+        return _parsed(os.environ.get(VARIABLE, "{}"))
 
     def environment(self) -> dict[str, str]:
         """The variables that an engine needs. Ray's workers are sent only those it is told of."""
@@ -50,6 +51,18 @@ class Options:
     def policy(self, model: ModelConfig) -> Policy:
         goal = Goal.if_any(self.max_kl, self.target_sparse_ratio)
         path = Path(self.calibration) if self.calibration else None
-        with reading(VARIABLE):
-            screen = DecodeScreen(self.decode_screen) if self.decode_screen else None
-        return checkpoint.for_model(model.name, model.document, model.attention, path, goal, screen)
+        return checkpoint.for_model(
+            model.name, model.document, model.attention, path, goal, self.decode_screen
+        )
+
+
+@cache
+def _parsed(text: str) -> Options:
+    with named(VARIABLE):
+        try:
+            fields = convert(json.loads(text), dict[str, Any])
+        except ValueError as error:
+            raise ThresherError(f"it is not a JSON object: {error}") from None
+        if unknown := fields.keys() - asdict(Options()).keys():
+            raise ThresherError(f"it has no option {min(unknown)!r}")
+        return convert(fields, Options)

@@ -4,7 +4,8 @@ import logging
 
 from thresher.integrations.vllm.options import Options
 
-BACKEND = "thresher.integrations.vllm.backend.ThresherBackend"
+SERVING = f"{__package__}.serving.backend.ThresherBackend"
+CALIBRATING = f"{__package__}.calibrating.backend.CalibratingBackend"
 
 
 def register() -> None:
@@ -15,13 +16,14 @@ def register() -> None:
     """
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    if Options.from_environment().dsa:
+    options = Options.current()
+    if options.dsa:
         from thresher.integrations.vllm.dsa import hooks
 
         return hooks.install()
     slot = AttentionBackendEnum.CUSTOM
-    if slot.is_overridden() and slot.get_path() != BACKEND:
+    if slot.is_overridden() and slot.get_path() not in (SERVING, CALIBRATING):
         if not Options.are_set():
             return
         logging.getLogger("vllm.thresher").warning("Thresher replaces %s", slot.get_path())
-    register_backend(slot, BACKEND)
+    register_backend(slot, CALIBRATING if options.calibrating else SERVING)

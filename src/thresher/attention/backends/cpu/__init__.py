@@ -1,1 +1,1 @@
-"""Attention in plain PyTorch."""
+"""Attention in plain PyTorch: the path of a CPU, and the reference of every kernel."""

@@ -1,1 +1,1 @@
-"""CUDA C++ kernels for Hopper, compiled by NVRTC on first use."""
+"""CUDA C++ kernels for Hopper. Planning, seeding and listing are the Triton backend's."""

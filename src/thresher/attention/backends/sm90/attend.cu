@@ -1,22 +1,24 @@
 // Exact attention of each (block, head) over its listed tiles.
 //
-// A persistent block of three warpgroups. In the first, one warp claims work and copies Q and K
+// A persistent CTA of three warpgroups. In the first, one warp claims work and copies Q and K
 // from the pages, and another copies V. The other two own 64 query rows each, so one's
 // softmax overlaps the other's products.
-#include "pages.cuh"
+#include "attention/backends/sm90/pages.cuh"
 
+constexpr int LOADER_WARPS = 4, COMPUTE_WARPS = 8;
+constexpr int LOADER_REGISTERS = 40, COMPUTE_REGISTERS = 232;
 constexpr int TILES_PER_STEP = STEP_KEYS / TILE_KEYS;
 // Lists run newest first and are padded at the front, so the tiles that the causal mask cuts,
 // at most BLOCK_ROWS / TILE_KEYS + 1, lie in the first steps.
 constexpr int MASKED_STEPS = BLOCK_ROWS / STEP_KEYS + 1;
 constexpr int Q_BYTES = BLOCK_ROWS * HEAD_DIM * 2, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
-constexpr float MAX_WEIGHT = BF16 ? 0x1p30f : 0x1p15f;
+constexpr float MAX_PROB = BF16 ? 0x1p30f : 0x1p15f;
 constexpr int PV_COLUMNS = HEAD_DIM == 64 ? 64 : 128;
 
 struct Params {
-  TensorMap q, k, v;
-  const Block* blocks;
-  const int* num_blocks;
+  TensorMap q_map, k_map, v_map;
+  const WorkItem* blocks;
+  const Totals* totals;
   const int* page_table;
   const int* lists;
   const int* counts;
@@ -26,7 +28,7 @@ struct Params {
   unsigned short* out;
   i64 table_stride, out_token_stride, out_head_stride;
   int first_block, max_blocks, num_q_heads, group, page_size, max_tiles;
-  float scale, cap;  // to base-2 logits: score * scale, or tanh(score * scale) * cap
+  float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
 };
 
 struct Item {
@@ -49,13 +51,15 @@ DEVICE int listed_tile(const Params& p, const Item& item, int entry) {
 
 // Streams an item's K or V. The list is read two steps ahead and the page table one.
 template <int STAGES>
-DEVICE void stream(const Params& p, const Item& item, const TensorMap& map, u32 buffers, Ring<STAGES>& ring, u32& turn) {
+DEVICE void stream(const Params& p, const Item& item, const TensorMap& map, u32 buffers,
+                   Ring<STAGES>& ring, u32& turn) {
   const int offset = threadIdx.x % (STEP_KEYS / BOX) * BOX, entry = offset / TILE_KEYS;
   const int* pages = p.page_table + item.block.request * p.table_stride;
   const int end = item.block.position + item.block.rows, kv_head = item.head / p.group;
   int tile = listed_tile(p, item, entry + TILES_PER_STEP);
-  Slot slot = locate(pages, p.page_size, listed_tile(p, item, entry) * TILE_KEYS + offset % TILE_KEYS, end);
-  _Pragma("unroll 1") for (int step = 0; step < item.steps; ++step) {
+  Slot slot =
+      locate(pages, p.page_size, listed_tile(p, item, entry) * TILE_KEYS + offset % TILE_KEYS, end);
+  FOR_ROLLED (int step = 0; step < item.steps; ++step) {
     const Slot next = locate(pages, p.page_size, tile * TILE_KEYS + offset % TILE_KEYS, end);
     tile = listed_tile(p, item, entry + (step + 2) * TILES_PER_STEP);
     copy_keys<STEP_KEYS>(buffers, ring, turn++, map, slot, kv_head);
@@ -63,16 +67,16 @@ DEVICE void stream(const Params& p, const Item& item, const TensorMap& map, u32 
   }
 }
 
-// The next item is claimed late, so that it goes to a block that is about to be free.
+// The next item is claimed late, so that it goes to a CTA that is about to be free.
 DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k_buffers) {
   const int lane = threadIdx.x % 32;
-  const int num_blocks = min(*p.num_blocks - p.first_block, p.max_blocks);
+  const int num_blocks = min(p.totals->blocks - p.first_block, p.max_blocks);
   int index = blockIdx.x;
   for (u32 q_turn = 0, turn = 0;; ++q_turn) {
     Item item = {};
     if (index < num_blocks * p.num_q_heads) {
       item.list = p.order[index], item.head = item.list % p.num_q_heads;
-      item.block = p.blocks[p.first_block + item.list / p.num_q_heads];
+      item.block = block_of(p.blocks[p.first_block + item.list / p.num_q_heads]);
       const int count = p.counts[item.list];
       item.steps = (count + TILES_PER_STEP - 1) / TILES_PER_STEP;
       item.padding = item.steps * TILES_PER_STEP - count;
@@ -87,12 +91,13 @@ DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k
       shared.block = item.block, shared.head = item.head, shared.list = item.list;
       shared.steps = item.steps, shared.padding = item.padding;
       barrier_expect(full, item.steps ? Q_BYTES : 0);
-      if (item.steps) UNROLL for (int slab = 0; slab < SLABS; ++slab)
-        copy_box(q_buffers + q_turn % Q_STAGES * Q_BYTES + slab * BLOCK_ROWS * ROW_BYTES, p.q, full,
-                 slab * 64, item.block.token, item.head, 0);
+      if (item.steps)
+        FOR_UNROLLED (int slab = 0; slab < SLABS; ++slab)
+          copy_box(q_buffers + q_turn % Q_STAGES * Q_BYTES + slab * BLOCK_ROWS * ROW_BYTES, p.q_map,
+                   full, slab * 64, item.block.token, item.head, 0);
     }
     if (!item.steps) return;
-    stream(p, item, p.k, k_buffers, control.k, turn);
+    stream(p, item, p.k_map, k_buffers, control.k, turn);
     index = gridDim.x + __shfl_sync(ALL_LANES, lane ? 0 : atomicAdd(p.next_item, 1), 0);
   }
 }
@@ -102,7 +107,7 @@ DEVICE void load_v(const Params& p, Control& control, u32 v_buffers) {
     control.q.wait_full(q_turn);
     const Item item = control.items[q_turn % Q_STAGES];
     if (!item.steps) return;
-    stream(p, item, p.v, v_buffers, control.v, turn);
+    stream(p, item, p.v_map, v_buffers, control.v, turn);
     control.q.release(q_turn);
   }
 }
@@ -110,16 +115,16 @@ DEVICE void load_v(const Params& p, Control& control, u32 v_buffers) {
 // A thread's share of two query rows, in the layout of a wgmma accumulator:
 // element i is in row i / 2 % 2 and column i / 4 * 8 + lane % 4 * 2 + i % 2.
 struct Rows {
-  float scores[STEP_KEYS / 2], out[HEAD_DIM / 2];
-  u32 weights[STEP_KEYS / 4];
+  float dots[STEP_KEYS / 2], out[HEAD_DIM / 2];
+  u32 probs[STEP_KEYS / 4];
   float top[2], sum[2], decay[2];
 
-  DEVICE void start_scores(u32 q_address, u32 k_address) {
+  DEVICE void start_dots(u32 q_address, u32 k_address) {
     const u64 q = operand(q_address), k = operand(k_address);
-    pin(scores);
+    pin(dots);
     mma_begin();
-    UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i)
-      mma<STEP_KEYS>(scores, q + column_step(i, BLOCK_ROWS), k + column_step(i, STEP_KEYS), i > 0);
+    FOR_UNROLLED (int i = 0; i < HEAD_DIM / 16; ++i)
+      mma<STEP_KEYS>(dots, q + column_step(i, BLOCK_ROWS), k + column_step(i, STEP_KEYS), i > 0);
     mma_commit();
   }
 
@@ -127,28 +132,31 @@ struct Rows {
     const u64 v = operand(v_address, STEP_KEYS * ROW_BYTES);
     pin(out);
     mma_begin();
-    UNROLL for (int i = 0; i < STEP_KEYS / 16; ++i)
-      UNROLL for (int column = 0; column < HEAD_DIM; column += PV_COLUMNS)
-        mma<PV_COLUMNS, 1>(out + column / 2, weights + 4 * i, v + ((column / 64 * STEP_KEYS + 16 * i) * ROW_BYTES >> 4), 1);
+    FOR_UNROLLED (int i = 0; i < STEP_KEYS / 16; ++i)
+      FOR_UNROLLED (int column = 0; column < HEAD_DIM; column += PV_COLUMNS)
+        mma<PV_COLUMNS, 1>(out + column / 2, probs + 4 * i,
+                           v + ((column / 64 * STEP_KEYS + 16 * i) * ROW_BYTES >> 4), 1);
     mma_commit();
   }
 
-  DEVICE void take_scores(const Params& p) {
-    pin(scores);
-    if (SOFTCAP) UNROLL for (int i = 0; i < STEP_KEYS / 2; ++i) scores[i] = tanh_fast(scores[i] * p.scale);
+  DEVICE void take_dots(const Params& p) {
+    pin(dots);
+    if (SOFTCAP)
+      FOR_UNROLLED (int i = 0; i < STEP_KEYS / 2; ++i) dots[i] = tanh_fast(dots[i] * p.scale);
   }
 
   // Softmax is exact under any shift, so this keeps `top` as it is and seeks no maximum. It leaves
-  // all else untouched, and says no, if a weight of this warp grew too large for that.
+  // all else untouched, and says no, if a probability of this warp grew too large for that.
   DEVICE bool softmax_in_range(const Params& p, u32 (&next)[STEP_KEYS / 4]) {
     const float scale = SOFTCAP ? p.cap : p.scale, shift[2] = {-top[0] * scale, -top[1] * scale};
     float part[2];
-    UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i) {
-      const float low = exp2_fast(fmaf(scores[2 * i], scale, shift[i % 2])), high = exp2_fast(fmaf(scores[2 * i + 1], scale, shift[i % 2]));
+    FOR_UNROLLED (int i = 0; i < STEP_KEYS / 4; ++i) {
+      const float low = exp2_fast(fmaf(dots[2 * i], scale, shift[i % 2])),
+                  high = exp2_fast(fmaf(dots[2 * i + 1], scale, shift[i % 2]));
       part[i % 2] = i < 2 ? low + high : part[i % 2] + (low + high), next[i] = pack(low, high);
       asm volatile("" : "+r"(next[i]));
     }
-    if (!__all_sync(ALL_LANES, part[0] + part[1] < MAX_WEIGHT)) return false;
+    if (!__all_sync(ALL_LANES, part[0] + part[1] < MAX_PROB)) return false;
     sum[0] += part[0], sum[1] += part[1];
     return true;
   }
@@ -157,116 +165,133 @@ struct Rows {
   template <bool MASKED>
   DEVICE void softmax(const Params& p, const int* tiles, int position) {
     const float scale = SOFTCAP ? p.cap : p.scale;
-    if (MASKED) UNROLL for (int t = 0; t < TILES_PER_STEP; ++t) {
-      const int last = tiles[t] < 0 ? -16 : position - tiles[t] * TILE_KEYS - (int)threadIdx.x % 4 * 2;
-      UNROLL for (int i = 0; i < TILE_KEYS / 2; ++i)
-        if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last) scores[t * TILE_KEYS / 2 + i] = -INF;
-    }
+    if (MASKED)
+      FOR_UNROLLED (int t = 0; t < TILES_PER_STEP; ++t) {
+        const int last =
+            tiles[t] < 0 ? -16 : position - tiles[t] * TILE_KEYS - (int)threadIdx.x % 4 * 2;
+        FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2; ++i)
+          if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last) dots[t * TILE_KEYS / 2 + i] = -INF;
+      }
     float shift[2];
-    UNROLL for (int row = 0; row < 2; ++row) {
+    FOR_UNROLLED (int row = 0; row < 2; ++row) {
       float best = top[row];
-      UNROLL for (int i = 2 * row; i < STEP_KEYS / 2; i += 4) best = fmaxf(best, fmaxf(scores[i], scores[i + 1]));
+      FOR_UNROLLED (int i = 2 * row; i < STEP_KEYS / 2; i += 4)
+        best = fmaxf(best, fmaxf(dots[i], dots[i + 1]));
       best = quad_max(best);
       // A row may have seen no key yet.
       const float base = MASKED && best == -INF ? 0.f : best;
       decay[row] = exp2_fast((top[row] - base) * scale);
       sum[row] *= decay[row], top[row] = best, shift[row] = -base * scale;
     }
-    UNROLL for (int i = 0; i < STEP_KEYS / 2; ++i) {
-      scores[i] = exp2_fast(fmaf(scores[i], scale, shift[i / 2 % 2]));
-      sum[i / 2 % 2] += scores[i];
+    FOR_UNROLLED (int i = 0; i < STEP_KEYS / 2; ++i) {
+      dots[i] = exp2_fast(fmaf(dots[i], scale, shift[i / 2 % 2]));
+      sum[i / 2 % 2] += dots[i];
     }
   }
 
-  DEVICE void round_weights() {
-    UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
+  DEVICE void round_probs() {
+    FOR_UNROLLED (int i = 0; i < STEP_KEYS / 4; ++i) probs[i] = pack(dots[2 * i], dots[2 * i + 1]);
   }
 
   DEVICE void rescale() {
     pin(out);
     if (__any_sync(ALL_LANES, decay[0] != 1.f || decay[1] != 1.f))
-      UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) out[i] *= decay[i / 2 % 2];
+      FOR_UNROLLED (int i = 0; i < HEAD_DIM / 2; ++i) out[i] *= decay[i / 2 % 2];
   }
 };
 
 // Each warp passes its 16 rows through their place in Q's buffer, to store whole lines.
 DEVICE void store(const Params& p, const Item& item, Rows& rows, u32 q_address, int first_row) {
   const int lane = threadIdx.x % 32;
-  UNROLL for (int row = 0; row < 2; ++row) {
+  FOR_UNROLLED (int row = 0; row < 2; ++row) {
     float sum = quad_sum(rows.sum[row]);
-    if (p.sinks) sum += exp2_fast(p.sinks[item.head] * LOG2_E - rows.top[row] * (SOFTCAP ? p.cap : p.scale));
+    if (p.sinks)
+      sum += exp2_fast(p.sinks[item.head] * LOG2_E - rows.top[row] * (SOFTCAP ? p.cap : p.scale));
     const float share = __frcp_rn(sum);
     const u32 line = q_address + (first_row + 8 * row + lane / 4) * ROW_BYTES + lane % 4 * 4;
-    UNROLL for (int chunk = 0; chunk < HEAD_DIM / 8; ++chunk)
-      asm volatile("st.shared.b32 [%0], %1;" ::"r"(line + chunk / 8 * BLOCK_ROWS * ROW_BYTES + (chunk % 8 ^ lane / 4) * 16),
-                   "r"(pack(rows.out[4 * chunk + 2 * row] * share, rows.out[4 * chunk + 2 * row + 1] * share)) : "memory");
+    FOR_UNROLLED (int chunk = 0; chunk < HEAD_DIM / 8; ++chunk)
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(line + chunk / 8 * BLOCK_ROWS * ROW_BYTES +
+                                                   (chunk % 8 ^ lane / 4) * 16),
+                   "r"(pack(rows.out[4 * chunk + 2 * row] * share,
+                            rows.out[4 * chunk + 2 * row + 1] * share))
+                   : "memory");
   }
   __syncwarp();
-  UNROLL for (int i = 0; i < 4; ++i) {
+  FOR_UNROLLED (int i = 0; i < 4; ++i) {
     const int row = first_row + 4 * i + lane / 8;
-    unsigned short* out = p.out + (item.block.token + row) * p.out_token_stride + item.head * p.out_head_stride;
-    if (row < item.block.rows) UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      uint4 data;
-      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)
-                   : "r"(q_address + (slab * BLOCK_ROWS + row) * ROW_BYTES + (lane % 8 ^ row % 8) * 16) : "memory");
-      *(uint4*)(out + slab * 64 + lane % 8 * 8) = data;
-    }
+    unsigned short* out =
+        p.out + (item.block.token + row) * p.out_token_stride + item.head * p.out_head_stride;
+    if (row < item.block.rows)
+      FOR_UNROLLED (int slab = 0; slab < SLABS; ++slab) {
+        uint4 data;
+        asm volatile(
+            "ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+            : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)
+            : "r"(q_address + (slab * BLOCK_ROWS + row) * ROW_BYTES + (lane % 8 ^ row % 8) * 16)
+            : "memory");
+        *(uint4*)(out + slab * 64 + lane % 8 * 8) = data;
+      }
   }
   fence_async();
   __syncwarp();
 }
 
-DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buffers, u32 v_buffers, int warpgroup) {
+DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buffers, u32 v_buffers,
+                    int warpgroup) {
   const int first_row = warpgroup * 64 + threadIdx.x % 128 / 32 * 16;
   for (u32 q_turn = 0, turn = 0;; ++q_turn) {
     control.q.wait_full(q_turn);
     const Item& item = control.items[q_turn % Q_STAGES];
     const int steps = __shfl_sync(ALL_LANES, item.steps, 0);
     if (!steps) return;
-    const u32 q_address = q_buffers + q_turn % Q_STAGES * Q_BYTES, own_q = q_address + warpgroup * 64 * ROW_BYTES;
+    const u32 q_address = q_buffers + q_turn % Q_STAGES * Q_BYTES,
+              own_q = q_address + warpgroup * 64 * ROW_BYTES;
     const int position = item.block.position + first_row + threadIdx.x % 32 / 4;
     const int end = item.block.position + item.block.rows;
 
     Rows rows;
     control.k.wait_full(turn);
-    rows.start_scores(own_q, k_buffers + turn % K_STAGES * STEP_BYTES);
+    rows.start_dots(own_q, k_buffers + turn % K_STAGES * STEP_BYTES);
     rows.top[0] = rows.top[1] = -INF, rows.sum[0] = rows.sum[1] = 0.f;
     mma_wait<0>();
     control.k.release(turn);
-    rows.take_scores(p);
+    rows.take_dots(p);
     rows.softmax<true>(p, item.masked_tiles, position);
-    rows.round_weights();
-    UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
+    rows.round_probs();
+    FOR_UNROLLED (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
     if (end % BOX && item.masked_tiles[item.padding] == end / TILE_KEYS) {
       control.v.wait_full(turn);
-      clear_stale_rows<STEP_KEYS>(v_buffers + turn % V_STAGES * STEP_BYTES, item.padding * TILE_KEYS + end % TILE_KEYS, threadIdx.x % 128, 128);
+      clear_stale_rows<STEP_KEYS>(v_buffers + turn % V_STAGES * STEP_BYTES,
+                                  item.padding * TILE_KEYS + end % TILE_KEYS, threadIdx.x % 128,
+                                  128);
       warpgroup_sync(warpgroup);
     }
 
-    // One step's scores and the previous step's values are in flight together.
+    // One step's dots and the previous step's values are in flight together.
     auto advance = [&]<bool MASKED>(int step) {
       control.k.wait_full(turn + 1);
-      rows.start_scores(own_q, k_buffers + (turn + 1) % K_STAGES * STEP_BYTES);
+      rows.start_dots(own_q, k_buffers + (turn + 1) % K_STAGES * STEP_BYTES);
       control.v.wait_full(turn);
       rows.start_values(v_buffers + turn % V_STAGES * STEP_BYTES);
       mma_wait<1>();
       control.k.release(turn + 1);
-      rows.take_scores(p);
+      rows.take_dots(p);
       if (u32 next[STEP_KEYS / 4]; !MASKED && rows.softmax_in_range(p, next)) {
         mma_wait<0>();
         control.v.release(turn++);
-        UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i) asm volatile("mov.b32 %0, %1;" : "=r"(rows.weights[i]) : "r"(next[i]));
+        FOR_UNROLLED (int i = 0; i < STEP_KEYS / 4; ++i)
+          asm volatile("mov.b32 %0, %1;" : "=r"(rows.probs[i]) : "r"(next[i]));
         return;
       }
       rows.softmax<MASKED>(p, item.masked_tiles + step * TILES_PER_STEP, position);
       mma_wait<0>();
       control.v.release(turn++);
-      rows.round_weights();
+      rows.round_probs();
       rows.rescale();
     };
     int step = 1;
-    _Pragma("unroll 1") for (; step < min(steps, MASKED_STEPS); ++step) advance.template operator()<true>(step);
-    _Pragma("unroll 1") for (; step < steps; ++step) advance.template operator()<false>(step);
+    FOR_ROLLED (; step < min(steps, MASKED_STEPS); ++step) advance.template operator()<true>(step);
+    FOR_ROLLED (; step < steps; ++step) advance.template operator()<false>(step);
 
     control.v.wait_full(turn);
     rows.start_values(v_buffers + turn % V_STAGES * STEP_BYTES);
@@ -279,24 +304,26 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
   }
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) attend(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * (LOADER_WARPS + COMPUTE_WARPS), 1)
+    attend(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
   constexpr int K_OFFSET = Q_STAGES * Q_BYTES, V_OFFSET = K_OFFSET + K_STAGES * STEP_BYTES;
   static_assert(sizeof(Control) <= CONTROL_BYTES);
   Control& control = *(Control*)(buffers + V_OFFSET + V_STAGES * STEP_BYTES);
   const u32 base = shared_address(buffers);
   if (threadIdx.x == 0) {
-    control.q.init(9), control.k.init(8), control.v.init(8);
+    control.q.init(COMPUTE_WARPS + 1);  // the warp that copies V reads the item too
+    control.k.init(COMPUTE_WARPS), control.v.init(COMPUTE_WARPS);
     fence_async();
   }
   __syncthreads();
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+  if (warp < LOADER_WARPS) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
     if (warp == 0) load_q_and_k(p, control, base, base + K_OFFSET);
     if (warp == 1) load_v(p, control, base + V_OFFSET);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    compute(p, control, base, base + K_OFFSET, base + V_OFFSET, warp / 4 - 1);
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COMPUTE_REGISTERS));
+    compute(p, control, base, base + K_OFFSET, base + V_OFFSET, (warp - LOADER_WARPS) / 4);
   }
 }

@@ -1,8 +1,8 @@
 // Decode over the tiles that a screen has listed.
 //
 // One head may list a hundred times what another does. So the lists of all requests and KV heads
-// are laid end to end, and each block takes an equal stretch.
-#include "decode.cuh"
+// are laid end to end, and each CTA takes an equal stretch.
+#include "attention/backends/sm90/decode.cuh"
 
 // A list costs as much to start and finish as so many tiles, and is laid out after so wide a gap.
 constexpr int START_TILES = 8;
@@ -10,7 +10,8 @@ constexpr int START_TILES = 8;
 // Finds the n-th listed tile, for n that never falls. Lane i knows 32 tiles of a window of 1024.
 struct Finder {
   const unsigned char* listed;
-  int num_tiles, window = -1024, total = 0, through = 0;  // listed up to the window's end, and the lane's
+  int num_tiles, window = -1024, total = 0,
+                 through = 0;  // listed up to the window's end, and the lane's
   u32 bits = 0;
 
   DEVICE int tile(int n) {
@@ -18,8 +19,9 @@ struct Finder {
     while (n >= total) {
       window += 1024;
       unsigned char flags[32];
-      UNROLL for (int i = 0; i < 32; ++i) flags[i] = window + 32 * i + lane < num_tiles ? listed[window + 32 * i + lane] : 0;
-      UNROLL for (int i = 0; i < 32; ++i) {
+      FOR_UNROLLED (int i = 0; i < 32; ++i)
+        flags[i] = window + 32 * i + lane < num_tiles ? listed[window + 32 * i + lane] : 0;
+      FOR_UNROLLED (int i = 0; i < 32; ++i) {
         const u32 word = __ballot_sync(ALL_LANES, flags[i]);
         total += __popc(word);
         if (lane == i) bits = word, through = total;
@@ -33,40 +35,45 @@ struct Finder {
 };
 
 // Attends to a list's entries from `first` to `end`.
-DEVICE void attend_to(const Params& p, Stage& stage, Rows& rows, const Split& split, int kv_head, int first, int end) {
+DEVICE void attend_to(const Params& p, Stage& stage, Rows& rows, const WorkItem& split, int kv_head,
+                      int first, int end) {
   const i64 line = (i64)split.request * (p.num_q_heads / p.group) + kv_head;
   Finder finder = {p.listed + line * p.max_tiles, (split.kv_len + TILE_KEYS - 1) / TILE_KEYS};
   int tile = -1;
   Slot slot;
   // Each turn looks up a tile while the previous one's keys arrive.
-  _Pragma("unroll 1") for (int n = first + __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); n < end || tile >= 0; n += WARPS) {
-    if (tile >= 0) stage.copy(p.k, slot, kv_head);
+  FOR_ROLLED (int n = first + __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); n < end || tile >= 0;
+              n += WARPS) {
+    if (tile >= 0) stage.copy(p.k_map, slot, kv_head);
     const int next_tile = n < end ? finder.tile(n) : -1;
     const Slot next = slot_of(p, split, next_tile);
     if (tile >= 0) {
       stage.wait();
-      rows.score(p, stage.buffer, tile);
+      rows.take_logits(p, stage.buffer, tile);
       rows.attend(p, stage, split, kv_head, tile, slot);
     }
     tile = next_tile, slot = next;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) listed(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
+    listed(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
-  const int lane = threadIdx.x % 32, num_kv_heads = p.num_q_heads / p.group, items = *p.num_splits * num_kv_heads;
+  const int lane = threadIdx.x % 32, num_kv_heads = p.num_q_heads / p.group,
+            items = p.totals->splits * num_kv_heads;
   if (!items) return;
-  Stage stage(buffers, *(Control*)(buffers + WARPS * TILE_BYTES), __shfl_sync(ALL_LANES, threadIdx.x / 32, 0));
+  Stage stage(buffers, *(Control*)(buffers + WARPS * TILE_BYTES),
+              __shfl_sync(ALL_LANES, threadIdx.x / 32, 0));
   auto width_of = [&](int item) {
     const int count = item < items ? __ldg(p.listed_counts + item) : 0;
     return count ? count + START_TILES : 0;
   };
   int total = 0;
-  _Pragma("unroll 16") for (int item = lane; item < items; item += 32) total += width_of(item);
+  FOR_UNROLLED_BY_16 (int item = lane; item < items; item += 32) total += width_of(item);
   const int share = max((__reduce_add_sync(ALL_LANES, total) + gridDim.x - 1) / gridDim.x, WARPS);
   const int begin = blockIdx.x * share, end = begin + share;
 
-  _Pragma("unroll 1") for (int base = 0, offset = 0; base < items && offset < end; base += 32) {
+  FOR_ROLLED (int base = 0, offset = 0; base < items && offset < end; base += 32) {
     const int width = width_of(base + lane);
     int stop = offset + width;
     offset += __reduce_add_sync(ALL_LANES, width);
@@ -76,16 +83,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) listed(c
       if (lane >= step) sum += before, stop += before;
     }
     const int start = stop - width + START_TILES;
-    _Pragma("unroll 1") for (u32 met = __ballot_sync(ALL_LANES, width && start < end && stop > begin); met; met &= met - 1) {
+    FOR_ROLLED (u32 met = __ballot_sync(ALL_LANES, width && start < end && stop > begin); met;
+                met &= met - 1) {
       const int owner = __ffs(met) - 1, kv_head = (base + owner) % num_kv_heads;
-      const int from = __shfl_sync(ALL_LANES, start, owner), to = __shfl_sync(ALL_LANES, stop, owner);
-      const Split split = p.splits[(base + owner) / num_kv_heads];
+      const int from = __shfl_sync(ALL_LANES, start, owner),
+                to = __shfl_sync(ALL_LANES, stop, owner);
+      const WorkItem split = p.splits[(base + owner) / num_kv_heads];
       Rows rows(p, split, kv_head);
       attend_to(p, stage, rows, split, kv_head, max(begin, from) - from, min(end, to) - from);
-      if (p.counters && threadIdx.x == 0 && from >= begin) count_tiles(p, (split.kv_len + TILE_KEYS - 1) / TILE_KEYS, to - from);
-      // Blocks and lists both rise along the way, so their sum names a slot that no other pair has.
-      const int first_block = from / share, list = split.request * num_kv_heads + kv_head;
-      finish(p, split, kv_head, rows, buffers, {(to - 1) / share - first_block + 1, (int)blockIdx.x - first_block, list + first_block, 1});
+      if (p.counters && threadIdx.x == 0 && from >= begin)
+        count_tiles(p, (split.kv_len + TILE_KEYS - 1) / TILE_KEYS, to - from);
+      // CTAs and lists both rise along the way, so their sum names a slot that no other pair has.
+      const int first_cta = from / share, list = split.request * num_kv_heads + kv_head;
+      finish(p, split, kv_head, rows, buffers,
+             {(to - 1) / share - first_cta + 1, (int)blockIdx.x - first_cta, list + first_cta, 1});
     }
   }
 }

@@ -1,8 +1,8 @@
 // Copies from a paged KV cache.
 // The compiler's command line defines HEAD_DIM, SOFTCAP and the sizes in launch.py.
 #pragma once
-#include "hopper.cuh"
-#include "plan.cuh"
+#include "gpu/hopper.cuh"
+#include "attention/plan.cuh"
 
 constexpr int SLABS = HEAD_DIM / 64;
 // Keys per bulk copy. Every page size is a multiple of it, so a copy never straddles pages.
@@ -26,21 +26,28 @@ DEVICE void copy_keys(u32 target, u64& barrier, const TensorMap& map, Slot slot,
   const int lane = threadIdx.x % 32;
   if (lane == 0) barrier_expect(barrier, KEYS * HEAD_DIM * 2);
   __syncwarp();
-  if (lane < BOXES * SLABS) copy_box(target + lane * BOX * ROW_BYTES, map, barrier, lane / BOXES * 64, slot.row, head, slot.page);
+  if (lane < BOXES * SLABS)
+    copy_box(target + lane * BOX * ROW_BYTES, map, barrier, lane / BOXES * 64, slot.row, head,
+             slot.page);
   __syncwarp();
 }
 
 template <int KEYS, int STAGES>
-DEVICE void copy_keys(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap& map, Slot slot, int head) {
+DEVICE void copy_keys(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap& map, Slot slot,
+                      int head) {
   ring.wait_empty(turn);
-  copy_keys<KEYS>(buffers + turn % STAGES * KEYS * HEAD_DIM * 2, ring.full[turn % STAGES], map, slot, head);
+  copy_keys<KEYS>(buffers + turn % STAGES * KEYS * HEAD_DIM * 2, ring.full[turn % STAGES], map,
+                  slot, head);
 }
 
 // A request's last box may reach into slots that hold NaN, and 0 * NaN is NaN. This zeroes the
 // rest of the box that holds row `first`, in a buffer of KEYS values.
 template <int KEYS>
 DEVICE void clear_stale_rows(u32 buffer, int first, int thread, int threads) {
-  for (int i = thread; i < (BOX - first % BOX) * 8; i += threads) UNROLL for (int slab = 0; slab < SLABS; ++slab)
-    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(buffer + (slab * KEYS + first) * ROW_BYTES + i * 16) : "memory");
+  for (int i = thread; i < (BOX - first % BOX) * 8; i += threads)
+    FOR_UNROLLED (int slab = 0; slab < SLABS; ++slab)
+      asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(
+                       buffer + (slab * KEYS + first) * ROW_BYTES + i * 16)
+                   : "memory");
   fence_async();
 }

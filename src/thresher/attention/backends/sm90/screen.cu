@@ -1,27 +1,27 @@
-// Weighs tiles against the seeds: weights[block, head, tile] is raised to the largest
+// Scores tiles against the seeds: scores[block, head, tile] is raised to the largest
 // exp2(logit - seed) over a probe's rows and the tile's keys.
 //
-// Each computing warp of a persistent block keeps one unit in registers: a head's rows of two
+// Each computing warp of a persistent CTA keeps one unit in registers: a head's rows of two
 // probes, one in each half of a product. An item's units share a KV head and a request, so one more
 // warp streams a segment of keys past them all. Under APART the halves may be of different blocks.
-#include "pages.cuh"
+#include "attention/backends/sm90/pages.cuh"
 
 constexpr int STEP_KEYS = 128, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
 static_assert(TILE_KEYS == 64 && PROBE_ROWS == 8);
 
 struct Params {
-  TensorMap k;
-  const Block* blocks;
+  TensorMap k_map;
+  const WorkItem* blocks;
   const int* probes;
-  const int* num_probes;  // and, after it, the tiles of the longest prefill request
+  const Totals* totals;
   const int* page_table;
   int* next_item;
   const unsigned short* q;
   const float* seeds;
-  u32* weights;  // never negative, so they order as integers
+  u32* scores;  // never negative, so they order as integers
   i64 table_stride, q_token_stride, q_head_stride;
   int first_block, max_blocks, num_q_heads, group, page_size, max_tiles;
-  float scale, cap;  // to base-2 logits: score * scale, or tanh(score * scale) * cap
+  float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
 };
 
 struct Half {
@@ -41,78 +41,90 @@ DEVICE Half half_of(const Params& p, int bundle, int kv_head, int warp, int whic
   const int code = warp < WARPS ? __ldg(p.probes + half.probe) : -1;
   half.index = code / BLOCK_PROBES - p.first_block, half.phase = code % BLOCK_PROBES;
   if (code >= 0 && half.index >= 0 && half.index < p.max_blocks) {
-    half.block = p.blocks[code / BLOCK_PROBES];
+    half.block = block_of(p.blocks[code / BLOCK_PROBES]);
     half.end_tile = (half.block.position - LOCAL_KEYS) / TILE_KEYS;
   }
   return half;
 }
 
-DEVICE void load_keys(const Params& p, Control& control, u32 buffers, u32 turn, int request, int kv_head, int first_tile, int end_tile) {
+DEVICE void load_keys(const Params& p, Control& control, u32 buffers, u32 turn, int request,
+                      int kv_head, int first_tile, int end_tile) {
   const int* pages = p.page_table + request * p.table_stride;
   int key = first_tile * TILE_KEYS + threadIdx.x % (STEP_KEYS / BOX) * BOX;
   Slot slot = locate(pages, p.page_size, key, end_tile * TILE_KEYS);
-  _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; tile += 2) {
+  FOR_ROLLED (int tile = first_tile; tile < end_tile; tile += 2) {
     const Slot next = locate(pages, p.page_size, key += STEP_KEYS, end_tile * TILE_KEYS);
-    copy_keys<STEP_KEYS>(buffers, control.k, turn++, p.k, slot, kv_head);
+    copy_keys<STEP_KEYS>(buffers, control.k, turn++, p.k_map, slot, kv_head);
     slot = next;
   }
 }
 
-DEVICE void weigh(const Params& p, Control& control, u32 buffers, u32 turn, int bundle, int kv_head, int warp, int first_tile, int end_tile) {
+DEVICE void score_tiles(const Params& p, Control& control, u32 buffers, u32 turn, int bundle,
+                        int kv_head, int warp, int first_tile, int end_tile) {
   const int lane = threadIdx.x % 32;
   u32 q[HEAD_DIM / 4];
   float seed[2];
   int line[2], own_end[2];
-  UNROLL for (int which = 0; which < 2; ++which) {
+  FOR_UNROLLED (int which = 0; which < 2; ++which) {
     const Half half = half_of(p, bundle, kv_head, warp, which);
     const int row = lane / 4 * BLOCK_PROBES + half.phase;
     const bool real = half.end_tile > 0 && row < half.block.rows;
-    const u32* pairs = (const u32*)(p.q + (half.block.token + row) * p.q_token_stride + half.head * p.q_head_stride);
-    UNROLL for (int i = 0; i < HEAD_DIM / 8; ++i) q[2 * i + which] = real ? pairs[4 * i + lane % 4] : 0;
-    seed[which] = real ? p.seeds[((i64)half.probe * p.num_q_heads + half.head) * PROBE_ROWS + lane / 4] : INF;
+    const u32* pairs = (const u32*)(p.q + (half.block.token + row) * p.q_token_stride +
+                                    half.head * p.q_head_stride);
+    FOR_UNROLLED (int i = 0; i < HEAD_DIM / 8; ++i)
+      q[2 * i + which] = real ? pairs[4 * i + lane % 4] : 0;
+    seed[which] =
+        real ? p.seeds[((i64)half.probe * p.num_q_heads + half.head) * PROBE_ROWS + lane / 4] : INF;
     line[which] = half.index * p.num_q_heads + half.head, own_end[which] = half.end_tile;
   }
 
-  float scores[TILE_KEYS / 2];
+  float dots[TILE_KEYS / 2];
   u32 kept[2] = {};
-  _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; tile += 2, ++turn) {
+  FOR_ROLLED (int tile = first_tile; tile < end_tile; tile += 2, ++turn) {
     control.k.wait_full(turn);
-    UNROLL for (int half = 0; half < 2; ++half) {
+    FOR_UNROLLED (int half = 0; half < 2; ++half) {
       const u64 k = operand(buffers + turn % K_STAGES * STEP_BYTES + half * TILE_KEYS * ROW_BYTES);
-      pin(scores);
+      pin(dots);
       mma_begin();
-      UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i) mma<TILE_KEYS, 0>(scores, q + 4 * i, k + column_step(i, STEP_KEYS), i > 0);
+      FOR_UNROLLED (int i = 0; i < HEAD_DIM / 16; ++i)
+        mma<TILE_KEYS, 0>(dots, q + 4 * i, k + column_step(i, STEP_KEYS), i > 0);
       mma_commit();
       mma_wait<0>();
-      pin(scores);
+      pin(dots);
       if (half) control.k.release(turn);
       float gaps[2];
-      UNROLL for (int row = 0; row < 2; ++row) {
-        float best = fmaxf(scores[2 * row], scores[2 * row + 1]);
-        UNROLL for (int i = 2 * row + 4; i < TILE_KEYS / 2; i += 4) best = fmaxf(best, fmaxf(scores[i], scores[i + 1]));
-        gaps[row] = fmaxf(-INF, (SOFTCAP ? tanh_fast(best * p.scale) * p.cap : best * p.scale) - seed[row]);
+      FOR_UNROLLED (int row = 0; row < 2; ++row) {
+        float best = fmaxf(dots[2 * row], dots[2 * row + 1]);
+        FOR_UNROLLED (int i = 2 * row + 4; i < TILE_KEYS / 2; i += 4)
+          best = fmaxf(best, fmaxf(dots[i], dots[i + 1]));
+        gaps[row] =
+            fmaxf(-INF, (SOFTCAP ? tanh_fast(best * p.scale) * p.cap : best * p.scale) - seed[row]);
       }
       if (!APART) gaps[0] = fmaxf(gaps[0], gaps[1]);
-      UNROLL for (int row = 0; row <= APART; ++row) {
-        const u32 weight = __reduce_max_sync(ALL_LANES, __float_as_uint(exp2_fast(gaps[row])));
-        if (lane == (tile + half) % 32) kept[row] = weight;
+      FOR_UNROLLED (int row = 0; row <= APART; ++row) {
+        const u32 score = __reduce_max_sync(ALL_LANES, __float_as_uint(exp2_fast(gaps[row])));
+        if (lane == (tile + half) % 32) kept[row] = score;
       }
     }
-    // Lane i holds the weight of tile i of the current 32, so that they are written together.
+    // Lane i holds the score of tile i of the current 32, so that they are written together.
     const int own_tile = tile / 32 * 32 + lane;
-    if (tile % 32 == 30 || tile + 2 >= end_tile) UNROLL for (int row = 0; row <= APART; ++row)
-      if (own_tile < own_end[row]) atomicMax(p.weights + (i64)line[row] * p.max_tiles + own_tile, kept[row]);
+    if (tile % 32 == 30 || tile + 2 >= end_tile)
+      FOR_UNROLLED (int row = 0; row <= APART; ++row)
+        if (own_tile < own_end[row])
+          atomicMax(p.scores + (i64)line[row] * p.max_tiles + own_tile, kept[row]);
   }
 }
 
 // An item is (segment of keys, KV head, bundle of WARPS units); neighbours share keys in L2.
-extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1) screen(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
+    screen(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
   static_assert(sizeof(Control) <= CONTROL_BYTES && SEGMENT_TILES % 32 == 0 && WARPS <= 16);
   Control& control = *(Control*)(buffers + K_STAGES * STEP_BYTES);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  const int bundles = p.num_probes[0] / 2 * p.group / WARPS, num_kv_heads = p.num_q_heads / p.group;
-  const int segments = (p.num_probes[1] + SEGMENT_TILES - 1) / SEGMENT_TILES;
+  const int bundles = p.totals->probes / 2 * p.group / WARPS,
+            num_kv_heads = p.num_q_heads / p.group;
+  const int segments = (p.totals->prefill_tiles + SEGMENT_TILES - 1) / SEGMENT_TILES;
   if (threadIdx.x == 0) control.k.init(WARPS), fence_async();
   __syncthreads();
 
@@ -122,13 +134,15 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1) screen(const __
     const int bundle = item % bundles, kv_head = item / bundles % num_kv_heads;
     const Half peer = half_of(p, bundle, kv_head, threadIdx.x % 32 / 2, threadIdx.x % 2);
     const int first_tile = item / bundles / num_kv_heads * SEGMENT_TILES;
-    const int end_tile = min(__reduce_max_sync(ALL_LANES, peer.end_tile), first_tile + SEGMENT_TILES);
+    const int end_tile =
+        min(__reduce_max_sync(ALL_LANES, peer.end_tile), first_tile + SEGMENT_TILES);
     if (end_tile > first_tile) {
       const u32 base = shared_address(buffers);
       if (warp == WARPS)
-        load_keys(p, control, base, turn, __reduce_max_sync(ALL_LANES, peer.block.request), kv_head, first_tile, end_tile);
+        load_keys(p, control, base, turn, __reduce_max_sync(ALL_LANES, peer.block.request), kv_head,
+                  first_tile, end_tile);
       else
-        weigh(p, control, base, turn, bundle, kv_head, warp, first_tile, end_tile);
+        score_tiles(p, control, base, turn, bundle, kv_head, warp, first_tile, end_tile);
       turn += (end_tile - first_tile + 1) / 2;
     }
     __syncthreads();

@@ -1,1 +1,1 @@
-"""Triton kernels, for any GPU that Triton supports."""
+"""Triton kernels, for any GPU."""

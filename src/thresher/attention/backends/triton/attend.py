@@ -2,21 +2,31 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from thresher.attention.backends.triton.call import LENGTH_ARGUMENTS, Call
+from thresher.attention.backends.triton.arguments import (
+    LENGTH_ARGUMENTS,
+    key_arguments,
+    value_arguments,
+)
+from thresher.attention.backends.triton.items import (
+    TOTAL_BLOCKS,
+    load_queries_of,
+)
+from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.backends.triton.tiles import (
     BLOCK_ROWS,
     INF,
     TILE_KEYS,
     accumulate,
     head_scale,
-    load_block,
     load_tile,
     normalise,
     query_offsets,
     to_logits,
 )
+from thresher.attention.call import Call
+from thresher.attention.workspace import Workspace
+from thresher.gpu.launches import Launch, launch_triton
 from thresher.policy import rule
 
 
@@ -40,7 +50,7 @@ def _attend(
     out: tl.tensor,
     out_strides: tl.tuple,
     blocks: tl.tensor,
-    num_blocks: tl.tensor,
+    totals: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
     first_block: tl.tensor,
@@ -51,9 +61,9 @@ def _attend(
 ) -> None:
     part = tl.num_programs(1) - 1 - tl.program_id(1)  # longest first
     index, kv_head = part * ROWS // BLOCK_ROWS, tl.program_id(2)
-    if first_block + index >= tl.load(num_blocks):
+    if first_block + index >= tl.load(totals + TOTAL_BLOCKS):
         return
-    request, token, num_rows, position = load_block(blocks, first_block + index)
+    request, token, num_rows, position = load_queries_of(blocks, first_block + index)
     head, end = kv_head * GROUP + tl.program_id(0), position + num_rows
     rows = part * ROWS % BLOCK_ROWS + tl.arange(0, ROWS)
     real = (rows < num_rows)[:, None]
@@ -88,18 +98,20 @@ LAUNCH = {64: (128, 4, 4), 128: (128, 8, 4), 256: (64, 4, 1)}
 """Head size -> (rows per program, warps, stages)."""
 
 
-def attend(call: Call, out: Tensor, first_block: int, max_blocks: int) -> None:
-    plan = call.plan
-    rows, warps, stages = LAUNCH[call.q.shape[2]]
-    _attend[call.group, max_blocks * rule.BLOCK_ROWS // rows, call.kv.num_kv_heads](
-        **call.key_arguments(),
-        **call.value_arguments(out),
-        blocks=plan.blocks,
-        num_blocks=plan.num_blocks,
-        lists=plan.lists,
-        counts=plan.counts,
-        first_block=first_block,
+def attend(call: Call, space: Workspace, part: Pass) -> list[Launch]:
+    rows, warps, stages = LAUNCH[call.head_dim]
+    launch = launch_triton(
+        _attend,
+        (call.group, part.blocks * rule.BLOCK_ROWS // rows, call.kv.num_kv_heads),
+        **key_arguments(call, space),
+        **value_arguments(call),
+        blocks=space.blocks,
+        totals=space.totals,
+        lists=space.lists,
+        counts=space.counts,
+        first_block=part.first_block,
         ROWS=rows,
         num_warps=warps,
         num_stages=stages,
     )
+    return [launch]

@@ -9,24 +9,42 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thresher.attention.backends.triton.call import LENGTH_ARGUMENTS, Call
-from thresher.attention.backends.triton.plan import SPLIT_FIELDS
+from thresher.attention.backends.triton.arguments import (
+    LENGTH_ARGUMENTS,
+    key_arguments,
+    threshold_arguments,
+    value_arguments,
+)
+from thresher.attention.backends.triton.items import (
+    END_TILE,
+    FIRST_SIBLING,
+    FIRST_TILE,
+    ITEM_WORDS,
+    SIBLINGS,
+    TOTAL_SPLITS,
+    load_queries_of,
+    load_thresholds,
+)
 from thresher.attention.backends.triton.tiles import (
     INF,
     TILE_KEYS,
     accumulate,
     first_local_tile,
     head_scale,
-    load_thresholds,
     load_tile,
     normalise,
     query_offsets,
     to_logits,
 )
-from thresher.attention.options import Thresholds
+from thresher.attention.call import Call
+from thresher.attention.workspace import Workspace
 from thresher.gpu.devices import multiprocessors
+from thresher.gpu.launches import Launch, launch_triton
 from thresher.integers import next_power_of_2
-from thresher.policy.rule import Rule
+from thresher.policy import workspace
+from thresher.policy.rule import Phase
+
+PARTIAL_TAIL = tl.constexpr(workspace.PARTIAL_TAIL)
 
 
 @triton.jit
@@ -78,7 +96,7 @@ def _merge(
 
 
 @triton.jit(
-    do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table", "table"]
+    do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table", "thresholds"]
 )
 def _decode(
     q: tl.tensor,
@@ -99,14 +117,14 @@ def _decode(
     out: tl.tensor,
     out_strides: tl.tuple,
     splits: tl.tensor,
-    num_splits: tl.tensor,
+    totals: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     maxima: tl.tensor,
-    table: tl.tensor,
-    table_rows: tl.tensor,
+    thresholds: tl.tensor,
+    threshold_rows: tl.tensor,
     counters: tl.tensor,
-    weights: tl.tensor,
+    scores: tl.tensor,
     listed: tl.tensor,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -121,14 +139,16 @@ def _decode(
     num_kv_heads = num_q_heads // GROUP
     member, row = tl.arange(0, ROWS) // TOKENS, tl.arange(0, ROWS) % TOKENS
     lane = tl.arange(0, TILE_KEYS)
-    for item in range(tl.program_id(0), tl.load(num_splits) * num_kv_heads, tl.num_programs(0)):
+    for item in range(
+        tl.program_id(0), tl.load(totals + TOTAL_SPLITS) * num_kv_heads, tl.num_programs(0)
+    ):
         split, kv_head = item // num_kv_heads, item % num_kv_heads
-        entry = splits + split * SPLIT_FIELDS
-        request, token = tl.load(entry).to(tl.int64), tl.load(entry + 1)
-        q_len, kv_len = tl.load(entry + 2), tl.load(entry + 3)
-        first_tile, end_tile = tl.load(entry + 4), tl.load(entry + 5)
+        entry = splits + split * ITEM_WORDS
+        request, token, q_len, position = load_queries_of(splits, split)
+        request, kv_len = request.to(tl.int64), position + q_len
+        first_tile, end_tile = tl.load(entry + FIRST_TILE), tl.load(entry + END_TILE)
         heads = kv_head * GROUP + tl.minimum(member, GROUP - 1)
-        real, positions = (member < GROUP) & (row < q_len), kv_len - q_len + row
+        real, positions = (member < GROUP) & (row < q_len), position + row
         offsets = query_offsets(q_strides, token + row, heads, HEAD_DIM)
         queries = tl.load(q + offsets, real[:, None], 0)
         pages = page_table + request * table_stride
@@ -136,10 +156,10 @@ def _decode(
         slot = heads * MAX_ROWS + row
         if maxima is not None:
             own_maxima = maxima + (request * num_q_heads * MAX_ROWS + slot) * (max_tiles // 2)
-        if weights is not None:
-            own_weights = weights + (request * num_q_heads + heads) * max_tiles
-        if table is not None:
-            bars = load_thresholds(table, table_rows, num_q_heads, heads, kv_len, kv_len, PER_KEY)
+        if scores is not None:
+            own_scores = scores + (request * num_q_heads + heads) * max_tiles
+        if thresholds is not None:
+            bars = load_thresholds(thresholds, threshold_rows, num_q_heads, heads, entry, PER_KEY)
 
         top, total = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
         sums = tl.zeros([ROWS, HEAD_DIM], tl.float32)
@@ -162,7 +182,7 @@ def _decode(
                 else:
                     skipped += GROUP
         elif MODE == "screened":
-            local = first_local_tile(kv_len - q_len)
+            local = first_local_tile(position)
             seed = tl.where(real, -INF, INF)  # padding rows never vote
             for tile in range(local - 1, tl.cdiv(kv_len, TILE_KEYS)):
                 keys = tl.where(tile < local, 0, tile) * TILE_KEYS + lane
@@ -175,9 +195,9 @@ def _decode(
                 tile_k = load_tile(k, k_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM)
                 logits = _logits(queries, positions, tile_k, keys, k_scale, cap)
                 forced = (tile == 0) | (tile >= local)
-                if weights is not None:
-                    weight = tl.exp2(_per_head(tl.max(logits, 1) - seed, TOKENS))
-                    tl.store(own_weights + tile, tl.where(forced, INF, weight), real & (row == 0))
+                if scores is not None:
+                    score = tl.exp2(_per_head(tl.max(logits, 1) - seed, TOKENS))
+                    tl.store(own_scores + tile, tl.where(forced, INF, score), real & (row == 0))
                 if (tl.max((logits >= floor[:, None]).to(tl.int32)) > 0) | forced:
                     tile_v = load_tile(
                         v, v_strides, pages, kv_head, keys, kv_len, PAGE_SIZE, HEAD_DIM
@@ -201,12 +221,12 @@ def _decode(
                 earlier = tl.maximum(earlier, tl.max(line, 1))
             for tile in range(first_tile, end_tile):
                 best = tl.load(own_maxima + tile // 2, real, -INF)
-                weight = tl.exp2(_per_head(best - earlier, TOKENS))
-                keep = real & ~(weight < bars)
+                score = tl.exp2(_per_head(best - earlier, TOKENS))
+                keep = real & ~(score < bars)
                 earlier = tl.where(tile % 2 == 0, earlier, tl.maximum(earlier, best))
                 skipped += tl.sum((real & ~keep & (row == 0) & (tile % 2 == 0)).to(tl.int32))
-                if weights is not None:
-                    tl.store(own_weights + tile, weight, real & (row == 0))
+                if scores is not None:
+                    tl.store(own_scores + tile, score, real & (row == 0))
                 if tl.max(keep.to(tl.int32)) > 0:
                     keys = tile * TILE_KEYS + lane
                     tile_k = load_tile(
@@ -224,17 +244,20 @@ def _decode(
                 seen = tl.cdiv(end_tile - first_tile, SPAN) * GROUP
                 tl.atomic_add(counters, seen.to(tl.int64), sem="relaxed")
                 tl.atomic_add(counters + 1, skipped, sem="relaxed")
-            split_stride = num_q_heads * MAX_ROWS * (HEAD_DIM + 16)
-            parts = partials + slot * (HEAD_DIM + 16)
+            split_stride = num_q_heads * MAX_ROWS * (HEAD_DIM + PARTIAL_TAIL)
+            parts = partials + slot * (HEAD_DIM + PARTIAL_TAIL)
             part = parts + split * split_stride
             tl.store(part[:, None] + tl.arange(0, HEAD_DIM)[None, :], sums, real[:, None])
             tl.store(part + HEAD_DIM, top, real)
             tl.store(part + HEAD_DIM + 1, total, real)
             tl.debug_barrier()
-            arrived, siblings = arrivals + request * num_kv_heads + kv_head, tl.load(entry + 7)
+            arrived, siblings = (
+                arrivals + request * num_kv_heads + kv_head,
+                tl.load(entry + SIBLINGS),
+            )
             if tl.atomic_add(arrived, 1, sem="acq_rel") == siblings - 1:
                 tl.store(arrived, 0)
-                parts += tl.load(entry + 6) * split_stride
+                parts += tl.load(entry + FIRST_SIBLING) * split_stride
                 top, total, sums = _merge(parts, real, siblings, split_stride, HEAD_DIM)
                 result = normalise(sums, top, total, sinks, heads) * head_scale(v_scales, kv_head)
                 offsets = query_offsets(out_strides, token + row, heads, HEAD_DIM)
@@ -243,41 +266,37 @@ def _decode(
 
 def decode(
     call: Call,
-    out: Tensor,
-    rule: Rule,
-    thresholds: Thresholds | None,
-    counters: Tensor | None,
-    weights: Tensor | None,
-    listed: Tensor | None,
-) -> None:
-    """Writes the decode rows of `out`, and tile weights by request into `weights` if given."""
-    plan, max_rows = call.plan, call.plan.routing.max_decode_rows
-    two_passes = thresholds is not None and rule is Rule.BLASST
-    modes = ["maxima", "blasst"] if two_passes else ["screened" if thresholds else "dense"]
+    space: Workspace,
+    mode: str,
+    scores: Tensor | None = None,
+    maxima: Tensor | None = None,
+    listed: Tensor | None = None,
+) -> Launch:
+    """`mode` names one of the kernel's branches, each of which is compiled on its own."""
+    max_rows = space.sizes.routing.max_decode_rows
     tokens = next_power_of_2(max_rows)
     rows = max(16, next_power_of_2(call.group) * tokens)
     # Occupancy hides the wait for V, so registers are capped to fit this many programs.
-    programs = 4 if rows * call.q.shape[2] <= 16 * 128 else 2
-    for mode in modes:
-        _decode[(programs * multiprocessors(plan.device),)](
-            **call.key_arguments(),
-            **call.value_arguments(out),
-            splits=plan.splits,
-            num_splits=plan.num_splits,
-            partials=plan.partials,
-            arrivals=plan.arrivals,
-            maxima=plan.maxima if two_passes else None,
-            table=thresholds.table if thresholds else None,
-            table_rows=len(thresholds.table) if thresholds else 0,
-            counters=counters,
-            weights=weights,
-            listed=listed,
-            MODE=mode,
-            PER_KEY=thresholds is not None and thresholds.per_key,
-            SPAN=rule.tile_span,
-            MAX_ROWS=max_rows,
-            TOKENS=tokens,
-            ROWS=rows,
-            num_stages=2,
-            maxnreg=min(512 // programs, 255),
-        )
+    programs = 4 if rows * call.head_dim <= 16 * 128 else 2
+    return launch_triton(
+        _decode,
+        (programs * multiprocessors(space.device), 1, 1),
+        **key_arguments(call, space),
+        **value_arguments(call),
+        **threshold_arguments(None if mode == "dense" else call.skipping.decode),
+        splits=space.splits,
+        totals=space.totals,
+        partials=space.partials,
+        arrivals=space.arrivals,
+        maxima=maxima,
+        counters=call.counters.get(Phase.DECODE),
+        scores=scores,
+        listed=listed,
+        MODE=mode,
+        SPAN=space.sizes.rule.span,
+        MAX_ROWS=max_rows,
+        TOKENS=tokens,
+        ROWS=rows,
+        num_stages=2,
+        maxnreg=min(512 // programs, 255),
+    )

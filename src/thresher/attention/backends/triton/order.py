@@ -1,4 +1,4 @@
-"""Fills Plan.order: the (block, head) items in the order in which a persistent grid takes them.
+"""Fills `order`: the (block, head) lists in the order in which a persistent grid takes them.
 
 Long lists go first, or the last of them would keep one multiprocessor busy while all others idle.
 Lists of like length stay together by KV head, newest block first, so that they share L2.
@@ -7,7 +7,15 @@ Lists of like length stay together by KV head, newest block first, so that they 
 import triton
 import triton.language as tl
 
-from thresher.attention.backends.triton.call import LENGTH_ARGUMENTS, Call
+from thresher.attention.backends.triton.arguments import (
+    LENGTH_ARGUMENTS,
+)
+from thresher.attention.backends.triton.items import (
+    TOTAL_BLOCKS,
+)
+from thresher.attention.backends.triton.passes import Pass
+from thresher.attention.call import Call
+from thresher.attention.workspace import Workspace
 from thresher.gpu.launches import Launch, launch_triton
 
 CLASSES = 14
@@ -36,7 +44,7 @@ def _class_of(count: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS)
 def _order(
-    num_blocks: tl.tensor,
+    totals: tl.tensor,
     counts: tl.tensor,
     order: tl.tensor,
     next_item: tl.tensor,
@@ -49,12 +57,12 @@ def _order(
 ) -> None:
     own, lane = tl.program_id(0), tl.arange(0, WIDTH)
     tl.store(next_item, 0)
-    blocks = tl.minimum(tl.load(num_blocks) - first_block, max_blocks)
+    blocks = tl.minimum(tl.load(totals + TOTAL_BLOCKS) - first_block, max_blocks)
     items = blocks * num_q_heads
-    totals = tl.zeros([WIDTH], tl.int32)
+    lengths = tl.zeros([WIDTH], tl.int32)
     for start in range(0, items, WIDTH):
-        totals += tl.load(counts + start + lane, start + lane < items, 0)
-    share = tl.sum(totals).to(tl.float32) / workers
+        lengths += tl.load(counts + start + lane, start + lane < items, 0)
+    share = tl.sum(lengths).to(tl.float32) / workers
     earlier = tl.zeros([WIDTH], tl.int32)
     for start in range(0, items, WIDTH):
         count = tl.load(counts + start + lane, start + lane < items, 0)
@@ -67,18 +75,17 @@ def _order(
         place += tl.sum(member)
 
 
-def sort_items(call: Call, first_block: int, workers: int) -> Launch:
-    """Follows `make_lists`, whose lists are never empty. Also rewinds Plan.next_item."""
-    plan = call.plan
+def sort_items(call: Call, space: Workspace, part: Pass, workers: int) -> Launch:
+    """Follows `make_lists`, whose lists are never empty. Also rewinds Workspace.next_item."""
     return launch_triton(
         _order,
         (CLASSES, 1, 1),
-        num_blocks=plan.num_blocks,
-        counts=plan.counts,
-        order=plan.order,
-        next_item=plan.next_item,
-        first_block=first_block,
-        max_blocks=plan.pass_blocks,
+        totals=space.totals,
+        counts=space.counts,
+        order=space.order,
+        next_item=space.next_item,
+        first_block=part.first_block,
+        max_blocks=space.sizes.pass_blocks,
         num_q_heads=call.num_q_heads,
         workers=workers,
         GROUP=call.group,

@@ -17,15 +17,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def load_block(blocks: tl.tensor, block: tl.tensor) -> tl.tuple:
-    """(request, first token, rows, first position) from Plan.blocks."""
-    row = blocks + block * 4
-    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
-
-
-@triton.jit
 def first_local_tile(position: tl.tensor) -> tl.tensor:
-    """The `screened` rule keeps this tile and all later ones for a block at `position`."""
+    """A rule with voters keeps this tile and all later ones for a block at `position`."""
     return tl.maximum(position - LOCAL_KEYS, 0) // TILE_KEYS
 
 
@@ -71,28 +64,12 @@ def head_scale(scales: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_logits(scores: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """Base-2 logits; see Scoring.base2. `cap` is None without a soft cap."""
+def to_logits(dots: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Base-2 logits; see Softmax.base2. `cap` is None without a soft cap."""
     if cap is None:
-        return scores * scale
+        return dots * scale
     else:
-        return cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E * scale)) + 1)
-
-
-@triton.jit
-def load_thresholds(
-    table: tl.tensor,
-    table_rows: tl.tensor,
-    num_q_heads: tl.tensor,
-    heads: tl.tensor,
-    visible: tl.tensor,
-    kv_len: tl.tensor,
-    PER_KEY: tl.constexpr,
-) -> tl.tensor:
-    """See Thresholds.at."""
-    row = tl.minimum(visible // LENGTH_STEP, table_rows - 1)
-    entries = tl.load(table + row * num_q_heads + heads)
-    return tl.where(entries < kv_len, entries / kv_len, 0.0) if PER_KEY else entries
+        return cap - 2 * cap / (tl.exp2(dots * (2 * LOG2_E * scale)) + 1)
 
 
 @triton.jit
@@ -102,9 +79,9 @@ def accumulate(
     """One step of the online softmax. A row may have seen no key yet."""
     new_top = tl.maximum(top, tl.max(logits, 1))
     base = tl.where(new_top == -INF, 0.0, new_top)
-    weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(top - base)
-    out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
-    return new_top, total * decay + tl.sum(weights, 1), out
+    probs, decay = tl.exp2(logits - base[:, None]), tl.exp2(top - base)
+    out = tl.dot(probs.to(v.dtype), v, out * decay[:, None])
+    return new_top, total * decay + tl.sum(probs, 1), out
 
 
 @triton.jit

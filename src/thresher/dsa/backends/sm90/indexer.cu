@@ -1,9 +1,9 @@
 // The indexer's logits, straight from the paged cache, for prefill and decode alike.
 //
 // The plan cuts a request's tokens into groups and lays the pages that they see end to end. Each
-// persistent block takes an equal stretch. One warp copies; each of three warpgroups multiplies a
+// persistent CTA takes an equal stretch. One warp copies; each of three warpgroups multiplies a
 // page of keys by 128 query heads. A group that fits one warpgroup deals its pages to all three.
-#include "hopper.cuh"
+#include "gpu/hopper.cuh"
 
 constexpr int PAGE = 64, COLUMNS = 128, WARPGROUPS = 3;
 constexpr int TOKENS = COLUMNS / HEADS;  // of a warpgroup
@@ -40,7 +40,8 @@ struct Control {
 // The token in [first, end) whose group holds this page of the work. A warp probes 32 at once.
 DEVICE int find_group(const i64* starts, int first, int end, i64 work) {
   while (end - first > 1) {
-    const int step = (end - first + 31) / 32, probe = min(first + ((int)threadIdx.x % 32 + 1) * step, end);
+    const int step = (end - first + 31) / 32,
+              probe = min(first + ((int)threadIdx.x % 32 + 1) * step, end);
     first += (__ffs(__ballot_sync(ALL_LANES, __ldg(starts + probe) > work)) - 1) * step;
     end = min(end, first + step);
   }
@@ -70,20 +71,24 @@ DEVICE void load(const Params& p, Control& control, u32 q_buffers, u32 k_buffers
       control.item = item;
       barrier_expect(full, parts * OWN_Q_BYTES);
       for (int part = 0; part < parts; ++part)
-        copy_box(q_buffers + part * OWN_Q_BYTES, p.q, full, 0, item.token * HEADS + part * COLUMNS, 0, 0);
+        copy_box(q_buffers + part * OWN_Q_BYTES, p.q, full, 0, item.token * HEADS + part * COLUMNS,
+                 0, 0);
     }
     if (!item.size) return;
     for (int index = item.first_page; index < item.end_page; index += 32) {
       const int next = page_at(index + 32 + lane);
-      _Pragma("unroll 1") for (int i = 0; i < min(32, item.end_page - index); ++i, ++turn) {
+      FOR_ROLLED (int i = 0; i < min(32, item.end_page - index); ++i, ++turn) {
         const int own = __shfl_sync(ALL_LANES, page, i), stage = turn % K_STAGES;
         control.k.wait_empty(turn);
         if (lane == 0) {
           barrier_expect(control.k.full[stage], PAGE_BYTES + 4 * PAGE);
           copy_box(k_buffers + stage * PAGE_BYTES, p.k, control.k.full[stage], 0, 0, 0, own);
-          asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                       ::"r"(shared_address(control.scales[stage])), "l"(p.cache + max(own, 0) * p.page_stride + PAGE_BYTES),
-                       "n"(4 * PAGE), "r"(shared_address(&control.k.full[stage])) : "memory");
+          asm volatile(
+              "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+              "[%3];" ::"r"(shared_address(control.scales[stage])),
+              "l"(p.cache + max(own, 0) * p.page_stride + PAGE_BYTES), "n"(4 * PAGE),
+              "r"(shared_address(&control.k.full[stage]))
+              : "memory");
         }
       }
       page = next;
@@ -94,10 +99,13 @@ DEVICE void load(const Params& p, Control& control, u32 q_buffers, u32 k_buffers
 DEVICE void multiply(float (&scores)[COLUMNS / 2], u64 k, u64 q) {
   pin(scores);
   mma_begin();
-  UNROLL for (int i = 0; i < 4; ++i)
-    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %66, 0;\nwgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
-                 " {" LOW32 "," HIGH32 "}, %64, %65, add, 1, 1;\n}"
-                 : ACC32(scores, 0), ACC32(scores, 32) : "l"(k + 2 * i), "l"(q + 2 * i), "r"(i));
+  FOR_UNROLLED (int i = 0; i < 4; ++i)
+    asm volatile(
+        "{\n.reg .pred add;\nsetp.ne.b32 add, %66, "
+        "0;\nwgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+        " {" LOW32 "," HIGH32 "}, %64, %65, add, 1, 1;\n}"
+        : ACC32(scores, 0), ACC32(scores, 32)
+        : "l"(k + 2 * i), "l"(q + 2 * i), "r"(i));
   mma_commit();
 }
 
@@ -109,7 +117,8 @@ DEVICE float exchange(float first, float second, int lane_bit) {
 
 // Score i is that of key lane / 4 + i / 2 % 2 * 8 of the warp's 16, and of column
 // i / 4 * 8 + lane % 4 * 2 + i % 2. A lane ends with one key's logit for every other token.
-DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buffers, int warpgroup) {
+DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buffers,
+                    int warpgroup) {
   const int lane = threadIdx.x % 32, key = threadIdx.x % 128 / 32 * 16 + lane / 4 + lane % 2 * 8;
   for (u32 q_turn = 0, end_turn = 0;; ++q_turn) {
     control.q.wait_full(q_turn);
@@ -118,33 +127,44 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
     if (!size) return;
     const int pages = __shfl_sync(ALL_LANES, item.end_page - item.first_page, 0);
     const bool dealt = size <= TOKENS;
-    const int part = dealt ? 0 : warpgroup, token = item.token + part * TOKENS, tokens = size - part * TOKENS;
+    const int part = dealt ? 0 : warpgroup, token = item.token + part * TOKENS,
+              tokens = size - part * TOKENS;
     const u64 q = operand(q_buffers + part * OWN_Q_BYTES);
     float2 weights[COLUMNS / 8];
-    UNROLL for (int i = 0; i < COLUMNS / 8; ++i)
-      weights[i] = i * 8 / HEADS < tokens ? __ldg((const float2*)(p.weights + (i64)token * HEADS) + 4 * i + lane % 4) : float2{};
+    FOR_UNROLLED (int i = 0; i < COLUMNS / 8; ++i)
+      weights[i] = i * 8 / HEADS < tokens
+                       ? __ldg((const float2*)(p.weights + (i64)token * HEADS) + 4 * i + lane % 4)
+                       : float2{};
     const int own_token = lane / 2 % 2;
-    float* logits = p.logits + (token + own_token - p.first_token) * p.logits_stride + item.first_page * PAGE + key;
+    float* logits = p.logits + (token + own_token - p.first_token) * p.logits_stride +
+                    item.first_page * PAGE + key;
 
     const u32 first_turn = end_turn, step = dealt ? WARPGROUPS : 1;
-    u32 turn = first_turn + (dealt ? (warpgroup + WARPGROUPS - first_turn % WARPGROUPS) % WARPGROUPS : 0);
+    u32 turn =
+        first_turn + (dealt ? (warpgroup + WARPGROUPS - first_turn % WARPGROUPS) % WARPGROUPS : 0);
     logits += (turn - first_turn) * PAGE, end_turn += pages;
-    for (; tokens <= 0 && turn < end_turn; ++turn) control.k.wait_full(turn), __syncwarp(), control.k.release(turn);
-    _Pragma("unroll 1") for (; turn < end_turn; turn += step, logits += step * PAGE) {
+    for (; tokens <= 0 && turn < end_turn; ++turn)
+      control.k.wait_full(turn), __syncwarp(), control.k.release(turn);
+    FOR_ROLLED (; turn < end_turn; turn += step, logits += step * PAGE) {
       control.k.wait_full(turn);
       float scores[COLUMNS / 2];
       multiply(scores, operand(k_buffers + turn % K_STAGES * PAGE_BYTES), q);
       const float scale = control.scales[turn % K_STAGES][key];
       mma_wait<0>();
-      if (lane == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&control.k.empty[turn % K_STAGES])), "r"(step) : "memory");
+      if (lane == 0)
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(
+                         shared_address(&control.k.empty[turn % K_STAGES])),
+                     "r"(step)
+                     : "memory");
       pin(scores);
       float sums[TOKENS][2] = {};
-      UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
+      FOR_UNROLLED (int i = 0; i < COLUMNS / 2; ++i) {
         float& sum = sums[i / 4 * 8 / HEADS][i / 2 % 2];
         sum = fmaf(fmaxf(scores[i], 0.f), i % 2 ? weights[i / 4].y : weights[i / 4].x, sum);
       }
-      UNROLL for (int t = 0; t < TOKENS; t += 2) {
-        const float logit = exchange(exchange(sums[t][0], sums[t][1], 1), exchange(sums[t + 1][0], sums[t + 1][1], 1), 2);
+      FOR_UNROLLED (int t = 0; t < TOKENS; t += 2) {
+        const float logit = exchange(exchange(sums[t][0], sums[t][1], 1),
+                                     exchange(sums[t + 1][0], sums[t + 1][1], 1), 2);
         if (t + own_token < tokens) logits[t * p.logits_stride] = logit * scale;
       }
     }
@@ -153,13 +173,15 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
   }
 }
 
-extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1) indexer(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1)
+    indexer(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
   constexpr int K_OFFSET = Q_BYTES, CONTROL_OFFSET = K_OFFSET + K_STAGES * PAGE_BYTES;
   static_assert(CONTROL_OFFSET + sizeof(Control) <= SHARED_BYTES);
   Control& control = *(Control*)(buffers + CONTROL_OFFSET);
   const u32 base = shared_address(buffers);
-  if (threadIdx.x == 0) control.q.init(4 * WARPGROUPS), control.k.init(4 * WARPGROUPS), fence_async();
+  if (threadIdx.x == 0)
+    control.q.init(4 * WARPGROUPS), control.k.init(4 * WARPGROUPS), fence_async();
   __syncthreads();
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (warpgroup == WARPGROUPS) {

@@ -1,21 +1,19 @@
 """Launches the CUDA kernels. No variant depends on a length."""
 
-import struct
-
 import torch
 from torch import Tensor
 
-from thresher.attention.options import LOG2_E
+from thresher.attention.softmax import LOG2_E
 from thresher.dsa.backends.triton.plan import TILE_KEYS, Plan, group_tokens
 from thresher.dsa.caches import GROUP, INDEX_BYTES
 from thresher.gpu.devices import is_hopper, multiprocessors
-from thresher.gpu.runtime import Build, addresses, kernel, tensor_map
+from thresher.gpu.runtime import Build, kernel, tensor_map
 from thresher.integers import cdiv, next_power_of_2
 
 TOPK_CAPACITY = 8192
 MAX_K = TOPK_CAPACITY // 2
 CLUSTERS = {8: 8, 4: 24, 2: 64}
-"""Blocks per row of top-k, and the most rows for which a Hopper runs all those clusters at once."""
+"""CTAs per row of top-k, and the most rows for which a Hopper runs all those clusters at once."""
 
 INDEXER_STAGES = 18
 INDEXER_HEADS = (32, 64)
@@ -28,7 +26,7 @@ def _build(name: str, threads: int, shared_bytes: int, **defines: int) -> Build:
 
 
 def topk_build(clustered: bool) -> Build:
-    """Without clusters two blocks share a multiprocessor, and one sorts while the other reads."""
+    """Without clusters two CTAs share a multiprocessor, and one sorts while the other reads."""
     threads = 1024 if clustered else 512
     sizes = {"THREADS": threads, "CAPACITY": TOPK_CAPACITY, "CLUSTERED": clustered}
     return _build("topk", threads, 8 * TOPK_CAPACITY + 8 * threads + 256, **sizes)
@@ -61,14 +59,18 @@ def topk(
     counter: Tensor | None = None,
 ) -> None:
     """See `selection.fill_best`."""
-    params = struct.pack(
-        "6Q2q2i",
-        *addresses(scores, lengths, labels, indices, best_scores, counter),
-        scores.stride(0),
-        indices.stride(0),
-        scores.shape[1],
-        indices.shape[1],
-    )
+    params = {
+        "scores": scores,
+        "lengths": lengths,
+        "labels": labels,
+        "indices": indices,
+        "best": best_scores,
+        "counter": counter,
+        "stride": scores.stride(0),
+        "indices_stride": indices.stride(0),
+        "width": scores.shape[1],
+        "k": indices.shape[1],
+    }
     rows, device = len(indices), scores.device
     if is_hopper(device) and rows <= multiprocessors(device):
         cluster = next((size for size, most in CLUSTERS.items() if rows <= most), 1)
@@ -87,20 +89,22 @@ def index_logits(
 ) -> None:
     # The copy engine moves bytes, so pairs of them are described as its 16-bit elements.
     values = cache.flatten(1)[:, : TILE_KEYS * GROUP].view(torch.int16)
-    params = (
-        tensor_map(q.view(torch.int16).view(1, -1, 1, GROUP // 2), 128)
-        + tensor_map(values.unflatten(1, (TILE_KEYS, 1, -1)), TILE_KEYS)
-        + struct.pack(
-            "7Q3q2i",
-            *addresses(cache, weights, plan.page_table),
-            *addresses(plan.requests, plan.sizes, plan.starts, logits),
-            plan.page_table.stride(0),
-            cache.stride(0),
-            logits.stride(0),
-            rows.start,
-            rows.stop,
-        )
-    )
+    params = {
+        "q": tensor_map(q.view(torch.int16).view(1, -1, 1, GROUP // 2), 128),
+        "k": tensor_map(values.unflatten(1, (TILE_KEYS, 1, -1)), TILE_KEYS),
+        "cache": cache,
+        "weights": weights,
+        "page_table": plan.page_table,
+        "requests": plan.requests,
+        "sizes": plan.sizes,
+        "starts": plan.starts,
+        "logits": logits,
+        "table_stride": plan.page_table.stride(0),
+        "page_stride": cache.stride(0),
+        "logits_stride": logits.stride(0),
+        "first_token": rows.start,
+        "end_token": rows.stop,
+    }
     kernel(q.get_device(), indexer_build, q.shape[1]).launch(multiprocessors(q.device), params)
 
 
@@ -110,7 +114,7 @@ def takes_mla(latent: Tensor, rope: Tensor, cache: Tensor) -> bool:
 
 
 def mla_heads(num_heads: int) -> int:
-    """The heads of a block."""
+    """The heads of a CTA."""
     return min(max(next_power_of_2(num_heads), 8), 64)
 
 
@@ -125,18 +129,26 @@ def sparse_mla(
 ) -> None:
     """Fills `out` and `lse`, whose first axis splits each token's slots."""
     splits, num_tokens, num_heads = lse.shape
-    params = struct.pack(
-        "7Q5q4if",
-        *addresses(*q, cache, slots, lengths, out, lse),
-        *q[0].stride()[:2],
-        *q[1].stride()[:2],
-        cache.stride(0) * cache.itemsize,
-        num_tokens,
-        num_heads,
-        slots.stride(0),
-        splits,
-        scale * LOG2_E,
-    )
+    latent, rope = q
+    params = {
+        "q_latent": latent,
+        "q_rope": rope,
+        "cache": cache,
+        "slots": slots,
+        "lengths": lengths,
+        "out": out,
+        "lse": lse,
+        "latent_token_stride": latent.stride(0),
+        "latent_head_stride": latent.stride(1),
+        "rope_token_stride": rope.stride(0),
+        "rope_head_stride": rope.stride(1),
+        "page_stride": cache.stride(0) * cache.itemsize,
+        "num_tokens": num_tokens,
+        "num_heads": num_heads,
+        "width": slots.stride(0),
+        "splits": splits,
+        "scale": scale * LOG2_E,
+    }
     heads = mla_heads(num_heads)
     mla = kernel(cache.get_device(), mla_build, heads, cache.dtype == torch.uint8, cache.shape[1])
     mla.launch(splits * num_tokens * cdiv(num_heads, heads), params)

@@ -1,10 +1,10 @@
-// Exact top-k of a row per block, best first, in one pass over the row.
+// Exact top-k of a row per CTA, best first, in one pass over the row.
 //
 // A sample suggests a floor that a few more than k scores reach. Those are gathered in shared
 // memory and sorted. If the floor lets too few or too many through, the row is read again with one
 // that is known to hold, so the sample decides the time taken and never the result.
-// Where rows are few, a cluster of blocks shares that pass, and its first block goes on alone.
-#include "common.cuh"
+// Where rows are few, a cluster of CTAs shares that pass, and its first CTA goes on alone.
+#include "gpu/common.cuh"
 
 constexpr int BINS = 2 * THREADS, ITEMS = CAPACITY / THREADS, WARPS = THREADS / 32;
 constexpr int QUADS = 8;              // loads that a thread has in flight
@@ -17,8 +17,8 @@ struct Params {
   const int* lengths;  // or null: all are `width`
   const int* labels;   // or null: a score's label is its column. Laid out as scores; -1 is none.
   int* indices;
-  float* best;         // or null. [rows, k]
-  u64* counter;        // or null. Counts the rows that are not empty.
+  float* best;   // or null. [rows, k]
+  u64* counter;  // or null. Counts the rows that are not empty.
   i64 stride, indices_stride;
   int width, k;
 };
@@ -45,10 +45,12 @@ DEVICE u32 key_of(float score) {
 DEVICE float score_of(u32 key) { return __uint_as_float(key ^ ((int)~key >> 31 | 0x80000000)); }
 
 // The total order: a higher score, then a lower label. 0 is no candidate.
-DEVICE u64 rank_of(float score, int label) { return score != score || label < 0 ? 0 : (u64)key_of(score) << 32 | ~(u32)label; }
+DEVICE u64 rank_of(float score, int label) {
+  return score != score || label < 0 ? 0 : (u64)key_of(score) << 32 | ~(u32)label;
+}
 
 DEVICE int inclusive_sum(int value) {
-  UNROLL for (int step = 1; step < 32; step *= 2) {
+  FOR_UNROLLED (int step = 1; step < 32; step *= 2) {
     const int before = __shfl_up_sync(ALL_LANES, value, step);
     if (threadIdx.x % 32 >= step) value += before;
   }
@@ -74,17 +76,22 @@ struct Row {
   DEVICE u64 rank(int column) const { return rank_of(__ldg(scores + column), label(column)); }
 };
 
-// Many rows push each other out of L2, so a score is fetched at once. Few rows are read again later.
+// Many rows push each other out of L2, so a score is fetched at once. Few rows are read again
+// later.
 DEVICE void keep(Shared& s, const Row& row, int place, int column) {
   s.columns[place] = column;
   if (!CLUSTERED)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((u32)__cvta_generic_to_shared(s.scores + place)), "l"(row.scores + column) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                     (u32)__cvta_generic_to_shared(s.scores + place)),
+                 "l"(row.scores + column)
+                 : "memory");
 }
 
 DEVICE void await_kept() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE u64 rank_kept(const Shared& s, const Row& row, int place) {
-  return CLUSTERED ? row.rank(s.columns[place]) : rank_of(s.scores[place], row.label(s.columns[place]));
+  return CLUSTERED ? row.rank(s.columns[place])
+                   : rank_of(s.scores[place], row.label(s.columns[place]));
 }
 
 // Each thread takes the best of a few scores. The floor is what as many threads reach as would
@@ -93,10 +100,12 @@ DEVICE float guess_floor(const Row& row, int k) {
   const int repeats = (row.length - 1) / SAMPLE_SPAN + 1;
   float best = NAN;
   for (int i = 0; i < repeats; ++i) {
-    const float4 v = row.quad((int)((i64)(i * THREADS + threadIdx.x) * row.quads / (repeats * THREADS)));
+    const float4 v =
+        row.quad((int)((i64)(i * THREADS + threadIdx.x) * row.quads / (repeats * THREADS)));
     best = fmaxf(best, fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)));
   }
-  const float expected = THREADS * (1.f - __expf(4 * repeats * __logf(1.f - (float)k / row.length)));
+  const float expected =
+      THREADS * (1.f - __expf(4 * repeats * __logf(1.f - (float)k / row.length)));
   const int wanted = min(THREADS, (int)(expected + 4 * sqrtf(expected)) + 4);
   const u32 own = key_of(best);
   u32 floor = 0;
@@ -109,14 +118,19 @@ DEVICE float guess_floor(const Row& row, int k) {
   return score_of(max(floor, key_of(-INF)));
 }
 
-// Adds the columns of this block's quads that reach the floor to `s`, which stores CAPACITY at most.
+// Adds the columns of this CTA's quads that reach the floor to `s`, which stores CAPACITY at most.
 DEVICE void scan_quickly(Shared& s, const Row& row, int first_quad, int end_quad, float floor) {
-  for (int first = first_quad + threadIdx.x; first - (int)threadIdx.x < end_quad; first += QUADS * THREADS) {
+  for (int first = first_quad + threadIdx.x; first - (int)threadIdx.x < end_quad;
+       first += QUADS * THREADS) {
     float4 v[QUADS];
-    UNROLL for (int i = 0; i < QUADS; ++i) v[i] = first + i * THREADS < end_quad ? row.quad(first + i * THREADS) : float4{NAN, NAN, NAN, NAN};
+    FOR_UNROLLED (int i = 0; i < QUADS; ++i)
+      v[i] = first + i * THREADS < end_quad ? row.quad(first + i * THREADS)
+                                            : float4{NAN, NAN, NAN, NAN};
     u32 found = 0;
-    UNROLL for (int i = 0; i < 4 * QUADS; ++i)
-      asm("{\n.reg .pred p;\nsetp.ge.f32 p, %1, %2;\n@p or.b32 %0, %0, %3;\n}" : "+r"(found) : "f"((&v[i / 4].x)[i % 4]), "f"(floor), "r"(1u << i));
+    FOR_UNROLLED (int i = 0; i < 4 * QUADS; ++i)
+      asm("{\n.reg .pred p;\nsetp.ge.f32 p, %1, %2;\n@p or.b32 %0, %0, %3;\n}"
+          : "+r"(found)
+          : "f"((&v[i / 4].x)[i % 4]), "f"(floor), "r"(1u << i));
     for (int place = claim(s, __popc(found)); found && place < CAPACITY; ++place) {
       const int bit = 31 - __clz(found);
       found ^= 1u << bit;
@@ -141,7 +155,8 @@ DEVICE int scan_exactly(Shared& s, const Row& row, u64 floor) {
   __syncthreads();
   for (int first = threadIdx.x; first - (int)threadIdx.x < row.length; first += 4 * THREADS) {
     u32 found = 0;
-    UNROLL for (int i = 0; i < 4; ++i) found |= (first + i * THREADS < row.length && row.rank(first + i * THREADS) >= floor) << i;
+    FOR_UNROLLED (int i = 0; i < 4; ++i)
+      found |= (first + i * THREADS < row.length && row.rank(first + i * THREADS) >= floor) << i;
     for (int place = claim(s, __popc(found)); found && place < CAPACITY; found &= found - 1)
       keep(s, row, place++, first + (__ffs(found) - 1) * THREADS);
   }
@@ -170,10 +185,13 @@ DEVICE void sort(Shared& s, const Row& row, int count, int k, Emit emit) {
   u64 own[ITEMS];
   u32 lowest = ~0u, highest = 0;
   // Places past the end repeat the first, so that no branch keeps the loads from flying together.
-  UNROLL for (int batch = 0; batch < ITEMS; batch += ITEMS / 2) if (batch * THREADS < count) {
-    UNROLL for (int i = batch; i < batch + ITEMS / 2; ++i) own[i] = rank_kept(s, row, i * THREADS + thread < count ? i * THREADS + thread : 0);
-    UNROLL for (int i = batch; i < batch + ITEMS / 2; ++i) lowest = min(lowest, (u32)(own[i] >> 32)), highest = max(highest, (u32)(own[i] >> 32));
-  }
+  FOR_UNROLLED (int batch = 0; batch < ITEMS; batch += ITEMS / 2)
+    if (batch * THREADS < count) {
+      FOR_UNROLLED (int i = batch; i < batch + ITEMS / 2; ++i)
+        own[i] = rank_kept(s, row, i * THREADS + thread < count ? i * THREADS + thread : 0);
+      FOR_UNROLLED (int i = batch; i < batch + ITEMS / 2; ++i)
+        lowest = min(lowest, (u32)(own[i] >> 32)), highest = max(highest, (u32)(own[i] >> 32));
+    }
   s.bins[2 * thread] = s.bins[2 * thread + 1] = 0;
   if (thread == 0) s.lowest = ~0u, s.highest = 0, s.bins[BINS] = s.kept = count;
   __syncthreads();
@@ -181,15 +199,15 @@ DEVICE void sort(Shared& s, const Row& row, int count, int k, Emit emit) {
   if (thread % 32 == 0) atomicMin(&s.lowest, lowest), atomicMax(&s.highest, highest);
   __syncthreads();
 
-  // The range is laid over four binades, whose bits spread a long tail more evenly. Every step keeps
-  // the order, and where the range is not finite all fall in one bin.
+  // The range is laid over four binades, whose bits spread a long tail more evenly. Every step
+  // keeps the order, and where the range is not finite all fall in one bin.
   const float base = score_of(s.lowest), scale = 1.f / (score_of(s.highest) - base);
   auto bin_of = [&](u64 rank) {
     const float stretched = fmaf(__saturatef((score_of(rank >> 32) - base) * scale), 14.99f, 1.f);
     return (__float_as_uint(16.f) - 1 - __float_as_uint(stretched)) / ((4u << 23) / BINS);
   };
   int places[ITEMS];  // the bin, and in the upper half the place within it
-  UNROLL for (int i = 0; i < ITEMS; ++i) {
+  FOR_UNROLLED (int i = 0; i < ITEMS; ++i) {
     if (i * THREADS + thread >= count) break;
     const int bin = bin_of(own[i]);
     places[i] = atomicAdd(&s.bins[bin], 1) << 16 | bin;
@@ -203,10 +221,11 @@ DEVICE void sort(Shared& s, const Row& row, int count, int k, Emit emit) {
   const int middle = end - right, start = middle - left;
   s.bins[2 * thread] = start, s.bins[2 * thread + 1] = middle;
   if (start < k && k <= end) s.kept = k <= middle ? middle : end;
-  const bool crowded = __syncthreads_or((start < k && left > CROWDED) || (middle < k && right > CROWDED));
+  const bool crowded =
+      __syncthreads_or((start < k && left > CROWDED) || (middle < k && right > CROWDED));
 
   const int kept = s.kept;  // the candidates of the bins that reach into the best k
-  UNROLL for (int i = 0; i < ITEMS; ++i) {
+  FOR_UNROLLED (int i = 0; i < ITEMS; ++i) {
     if (i * THREADS + thread >= count) break;
     const int first = s.bins[places[i] & 0xffff];
     if (first < k) s.ranks[first + (places[i] >> 16)] = own[i];
@@ -220,20 +239,23 @@ DEVICE void sort(Shared& s, const Row& row, int count, int k, Emit emit) {
     int place = i;
     if (!crowded) {
       const int bin = bin_of(rank), last = s.bins[bin + 1];
-      _Pragma("unroll 2") for (int other = place = s.bins[bin]; other < last; ++other) place += s.ranks[other] > rank;
+      FOR_UNROLLED_BY_2 (int other = place = s.bins[bin]; other < last; ++other)
+        place += s.ranks[other] > rank;
     }
     if (place < k) emit(place, rank);
   }
 }
 
-// This block's place in its cluster, and the cluster's size.
+// This CTA's place in its cluster, and the cluster's size.
 DEVICE int2 part_of_cluster() {
   int2 part = {0, 1};
-  if (CLUSTERED) asm("mov.u32 %0, %%cluster_ctarank;\nmov.u32 %1, %%cluster_nctarank;" : "=r"(part.x), "=r"(part.y));
+  if (CLUSTERED)
+    asm("mov.u32 %0, %%cluster_ctarank;\nmov.u32 %1, %%cluster_nctarank;"
+        : "=r"(part.x), "=r"(part.y));
   return part;
 }
 
-DEVICE Shared& of_first_block(Shared& own) {
+DEVICE Shared& of_first_cta(Shared& own) {
   Shared* first = &own;
   if (CLUSTERED) asm("mapa.u64 %0, %0, 0;" : "+l"(first));
   return *first;
@@ -246,7 +268,8 @@ DEVICE void cluster_sync() {
     __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) topk(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+    topk(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) unsigned char memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& s = *(Shared*)memory;
@@ -262,12 +285,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) topk(const
   }
   cluster_sync();
 
-  const int share = (row.quads + parts - 1) / parts, first_quad = part * share, end_quad = min(row.quads, first_quad + share);
+  const int share = (row.quads + parts - 1) / parts, first_quad = part * share,
+            end_quad = min(row.quads, first_quad + share);
   if (first_quad + 8 * (int)threadIdx.x < end_quad)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row.scores + row.head + 4 * (first_quad + 8 * threadIdx.x)));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(row.scores + row.head +
+                                                  4 * (first_quad + 8 * threadIdx.x)));
   const float guess = row.length > CAPACITY ? guess_floor(row, p.k) : -INF;
   if (!row.labels) {
-    scan_quickly(of_first_block(s), row, first_quad, end_quad, guess);
+    scan_quickly(of_first_cta(s), row, first_quad, end_quad, guess);
     if (!part) scan_edges(s, row, guess);
   }
   await_kept();

@@ -13,13 +13,15 @@ from vllm.v1.attention.backends.mla.flashmla_sparse import (
 from thresher.dsa import operations
 from thresher.dsa.caches import LATENT_DIM
 from thresher.integrations.vllm import compat
-from thresher.integrations.vllm.dsa import runtime
+from thresher.integrations.vllm.dsa.worker import Worker, logger, shard_of
 
 
 class SparseMlaBuilder(FlashMLASparseMetadataBuilder):
     def build(self, *args: Any, **kwargs: Any) -> Any:
         """Without FlashMLA's schedules, which assume that decoding requests are of one length."""
-        base: Any = super(FlashMLASparseMetadataBuilder, self) if runtime.serving else super()
+        base: Any = (
+            super(FlashMLASparseMetadataBuilder, self) if Worker.current().serving else super()
+        )
         return base.build(*args, **kwargs)
 
 
@@ -30,15 +32,15 @@ class SparseMlaImpl(FlashMLASparseImpl):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if obstacle := compat.dsa_obstacle(get_current_vllm_config()):
-            runtime.logger.warning_once("Thresher: DSA runs on vLLM's own kernels (%s).", obstacle)
+            logger.warning_once("Thresher: DSA runs on vLLM's own kernels (%s).", obstacle)
             return FlashMLASparseImpl(*args, **kwargs)
         return super().__new__(cls, *args, **kwargs)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = get_current_vllm_config()
-        self._shard, model = runtime.shard_of(config), config.model_config.hf_text_config
-        runtime.start(
+        self._shard, model = shard_of(config), config.model_config.hf_text_config
+        Worker.current().start(
             model.index_n_heads,
             self.num_heads * self._shard.world,  # vLLM gathers the ranks' heads
             model.index_topk,
@@ -60,7 +62,7 @@ class SparseMlaImpl(FlashMLASparseImpl):
             self.topk_indices_buffer[:count],
             self.scale,
             self._shard,
-            runtime.counters(cache.device)["attention"],
+            Worker.current().counters["attention"],
         )
         return out, lse if self.need_to_return_lse_for_decode else None
 

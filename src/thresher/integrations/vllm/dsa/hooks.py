@@ -15,13 +15,13 @@ PACKAGE = "thresher.integrations.vllm.dsa"
 
 def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
     """Binds arguments by name, since their list differs between versions."""
-    from thresher.integrations.vllm.dsa import indexer, runtime
+    from thresher.integrations.vllm.dsa import indexer, worker
 
     names = list(inspect.signature(original).parameters)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         named = dict(zip(names, args, strict=False)) | kwargs
-        return indexer.select(**named) if runtime.serving else original(**named)
+        return indexer.select(**named) if worker.Worker.current().serving else original(**named)
 
     return run
 
@@ -48,17 +48,19 @@ def _replace_function(module: Any) -> None:
 
 
 def _replace_metadata(module: Any) -> None:
-    from thresher.integrations.vllm.dsa import indexer, runtime
+    from thresher.integrations.vllm.dsa import indexer, worker
 
     module.DeepseekV32IndexerCache.get_attn_backend = lambda _: (
-        indexer.IndexerBackend if runtime.serving else module.DeepseekV32IndexerBackend
+        indexer.IndexerBackend
+        if worker.Worker.current().serving
+        else module.DeepseekV32IndexerBackend
     )
 
 
 def _answer_calls(module: Any) -> None:
-    from thresher.integrations.vllm.dsa import runtime
+    from thresher.integrations.vllm.dsa import worker
 
-    module.WorkerBase.thresher = runtime.call
+    module.WorkerBase.thresher = worker.Worker()
 
 
 @cache

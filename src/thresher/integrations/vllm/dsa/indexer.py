@@ -14,7 +14,8 @@ from thresher.dsa import operations
 from thresher.dsa.reference import SCRATCH_BYTES
 from thresher.integers import cdiv
 from thresher.integrations.vllm import compat
-from thresher.integrations.vllm.dsa import runtime
+from thresher.integrations.vllm.dsa.worker import Worker, shard_of
+from thresher.integrations.vllm.memory import outside_pools
 from thresher.paging.batch import RaggedBatch
 
 
@@ -32,11 +33,10 @@ class IndexerBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         padded = vllm_config.compilation_config.max_cudagraph_capture_size or 0
-        self._indexer = operations.Indexer(
-            max(vllm_config.scheduler_config.max_num_batched_tokens, padded),
-            vllm_config.model_config.hf_text_config.index_n_heads,
-            device,
-            runtime.shard_of(vllm_config),
+        tokens = max(vllm_config.scheduler_config.max_num_batched_tokens, padded)
+        heads, shard = vllm_config.model_config.hf_text_config.index_n_heads, shard_of(vllm_config)
+        self._indexer = outside_pools(
+            device, lambda: operations.Indexer(tokens, heads, device, shard)
         )
         self._graphed_rows = compat.graphed_rows(vllm_config)
 
@@ -95,6 +95,6 @@ def select(
             weights[:count].float().contiguous(),
             kv_cache,
             topk_indices_buffer[:count, :topk_tokens],
-            runtime.counters(kv_cache.device)["indexer"],
+            Worker.current().counters["indexer"],
         )
     return topk_indices_buffer

@@ -1,0 +1,40 @@
+"""The Triton backend's order of stages, with Hopper's kernels in it."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from thresher.attention.backends.sm90 import launch
+from thresher.attention.backends.triton import backend as portable
+from thresher.attention.backends.triton import blasst
+from thresher.attention.backends.triton.backend import Kernels
+from thresher.attention.call import Spec, Step
+from thresher.gpu.devices import is_hopper
+from thresher.policy.routing import BreakEven
+
+
+class Backend(portable.Backend):
+    """See `backends.Backend`."""
+
+    description = "CUDA C++ kernels for Hopper"
+    hopper = True
+    rules: ClassVar[Mapping[str, Kernels]] = {
+        "screened": Kernels(launch.screen, launch.attend, launch.decode),
+        "blasst": Kernels(blasst.screen, launch.attend, blasst.decode),
+    }
+
+    @classmethod
+    def obstacle(cls, spec: Spec) -> str | None:
+        if not is_hopper(spec.device):
+            return f"{spec.device} is not a Hopper GPU"
+        if spec.kv_dtype != spec.dtype:
+            return "the cache is FP8"
+        if not spec.aligned:
+            return "a tensor's rows are not 16-byte aligned"
+        return super().obstacle(spec)
+
+    @staticmethod
+    def break_even(spec: Spec) -> BreakEven:
+        return BreakEven(prefill=0.15, decode=0.15)
+
+    def signature(self, step: Step) -> None:
+        """Lengths reach its kernels through the plan alone."""

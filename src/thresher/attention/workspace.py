@@ -1,0 +1,48 @@
+"""A GPU backend's memory. `policy.workspace` sizes it."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from thresher.policy.workspace import Sizes
+
+
+class Workspace:
+    """Addresses never change, so a CUDA graph may capture a layer while planning runs outside it.
+
+    A buffer exists only if the rule needs it.
+    """
+
+    # The plan, in int32. `plan.cuh` declares the structures.
+    totals: Tensor  # a `Totals`
+    blocks: Tensor  # [n] `WorkItem`, of prefill
+    splits: Tensor  # [n] `WorkItem`, of decode
+    probes: Tensor  # [n], block * BLOCK_PROBES + the remainder of its rows, or -1
+    left_kv_lens: Tensor  # [requests], `kv_lens` with 0 for the requests that we take
+    next_item: Tensor  # [1], from which a persistent grid claims work
+    arrivals: Tensor  # [requests, num_kv_heads], splits that have finished; 0 between kernels
+
+    # Scratch, which holds nothing from one layer to the next.
+    scores: Tensor  # [pass_blocks, num_q_heads, entries]
+    lists: Tensor  # as scores: the entries kept, newest first
+    counts: Tensor  # [pass_blocks, num_q_heads], the lengths of the lists
+    order: Tensor  # [pass_blocks * num_q_heads], the lists in the order to attend to them
+    seeds: Tensor  # [probes, num_q_heads, PROBE_ROWS], each voter's reference logit
+    partials: Tensor  # [splits, rows, head_dim + tail]: unnormalised output, top logit and sum
+    listed: Tensor  # [requests, num_kv_heads, tiles], whether the int4 screen lists a tile
+    listed_counts: Tensor  # [splits, num_kv_heads], a list's length at its first split, else 0
+    maxima: Tensor  # [requests, rows, tiles / 2], the best logit of each `blasst` tile
+
+    def __init__(self, sizes: Sizes, device: torch.device, share: Self | None = None) -> None:
+        """It takes the scratch of `share`, whose layers never run at the same time as its own."""
+        self.sizes, self.device, words = sizes, device, sizes.plan_words
+        plan = torch.zeros(sum(words.values()), dtype=torch.int32, device=device)
+        vars(self).update(zip(words, plan.split_with_sizes(list(words.values())), strict=True))
+        for name, (shape, dtype) in sizes.scratch.items():
+            own = (
+                torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+                if share is None
+                else getattr(share, name)
+            )
+            setattr(self, name, own)

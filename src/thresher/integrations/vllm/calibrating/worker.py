@@ -1,0 +1,88 @@
+"""A worker that starts with no calibration, and takes orders from `VllmEngine`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thresher.attention.call import Spec
+from thresher.calibration.engine import Extras
+from thresher.calibration.recorder import Recorder
+from thresher.calibration.samples import Sample
+from thresher.integrations.vllm import compat
+from thresher.integrations.vllm.serving.worker import Worker
+from thresher.policy import checkpoint
+from thresher.policy.checkpoint import Policy
+from thresher.policy.routing import BreakEven, Routing
+from thresher.policy.rule import DecodeScreen
+
+
+def _policy(document: dict[str, Any] | None) -> Policy | None:
+    return checkpoint.parse(document, "the calibration") if document else None
+
+
+class CalibratingWorker(Worker):
+    def __init__(self, vllm_config: Any) -> None:
+        super().__init__(vllm_config)
+        self.recorder = Recorder(self.options.decode_screen or DecodeScreen.EXACT)
+        self.chunk = (0, 0)  # the positions being run while the recorder is active
+
+    def _first_policy(self) -> None:
+        return None
+
+    @property
+    def copies_keys(self) -> bool:
+        return self.options.decode_screen is DecodeScreen.INT4
+
+    def _routing_for(self, spec: Spec, policy: Policy) -> Routing:
+        """Quality is measured wherever the policy skips, whether or not that is faster."""
+        routing = Routing.for_decode(spec.capacity.group, compat.draft_tokens(self.config))
+        return routing.where_it_pays(policy, BreakEven(0, 0), spec.capacity.max_kv_len)
+
+    # The methods below are called by name from the front end, with plain data both ways.
+
+    def use_document(self, document: dict[str, Any] | None) -> None:
+        self.use(_policy(document))
+
+    def watch(self, model: torch.nn.Module) -> None:
+        """Shows the recorder each layer's residual stream and the logits it wants."""
+
+        def project(linear: Any, x: Tensor) -> Tensor:
+            return linear.quant_method.apply(linear, x)  # its forward would add up all ranks
+
+        for index, decoder_layer, attention in self._attention_modules(model):
+            self.recorder.collector.watch(index, decoder_layer, attention, project)
+
+        def record(module: Any, _: object, hidden: object) -> None:
+            # Only a pipeline's last stage returns a tensor.
+            if self.recorder.active and isinstance(hidden, Tensor):
+                rows = self.recorder.wanted(*self.chunk).to(hidden.device)
+                if len(rows) and (logits := module.compute_logits(hidden[rows])) is not None:
+                    self.recorder.record(logits)
+
+        model.register_forward_hook(record)
+
+    def _attention_modules(self, model: torch.nn.Module) -> list[tuple[int, Any, Any]]:
+        """Each of our layers' index, its decoder layer and the module with its projections."""
+        found = []
+        for path, module in model.named_modules():
+            layer = getattr(getattr(module, "impl", None), "own", None)
+            if layer and layer.obstacle is None:
+                path = path.rpartition(".")[0]
+                decoder_layer = model.get_submodule(path.rpartition(".")[0])
+                found.append((layer.index, decoder_layer, model.get_submodule(path)))
+        return found
+
+    def begin(
+        self, sample: dict[str, Any], document: dict[str, Any] | None, extras: dict[str, Any]
+    ) -> None:
+        self.recorder.begin(Sample.from_json(sample), _policy(document), Extras(**extras))
+
+    def finish(self) -> dict[str, Any]:
+        return self.recorder.finish()
+
+    def collected(self) -> list[dict[str, Any]]:
+        return self.recorder.collector.collected()
+
+    def forget(self) -> None:
+        self.recorder.forget()

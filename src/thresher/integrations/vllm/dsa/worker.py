@@ -1,0 +1,84 @@
+"""What a worker's DSA layers share: its shard, its counters and their warm-up."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import __version__ as vllm_version
+from vllm.distributed import get_dcp_group
+from vllm.logger import init_logger
+
+from thresher.dsa import Shard, prewarm
+from thresher.integrations.vllm import compat
+from thresher.integrations.vllm.memory import outside_pools
+from thresher.integrations.vllm.metrics import DSA_OPERATIONS
+
+logger = init_logger("vllm.thresher")
+
+
+@dataclass(frozen=True)
+class VllmShard(Shard):
+    def gather(self, own: Tensor) -> list[Tensor]:
+        """vLLM's collective, which a CUDA graph can capture."""
+        return list(get_dcp_group().all_gather(own[None].contiguous(), dim=0))
+
+
+def shard_of(vllm_config: Any) -> Shard:
+    parallel = vllm_config.parallel_config
+    world = parallel.decode_context_parallel_size
+    rank = get_dcp_group().rank_in_group if world > 1 else 0
+    return VllmShard(rank, world, parallel.cp_kv_cache_interleave_size if world > 1 else 1)
+
+
+class Worker:
+    """`hooks.install` puts one on vLLM's worker class, where the front end can call it."""
+
+    def __init__(self) -> None:
+        # Tokens that each operation ran on. The kernels count, so a graph's replays show too.
+        self.counters: dict[str, Tensor] = {}
+        self._started: set[tuple[object, ...]] = set()
+
+    @staticmethod
+    def current() -> "Worker":
+        from vllm.v1.worker.worker_base import WorkerBase
+
+        return WorkerBase.thresher
+
+    @property
+    def serving(self) -> bool:
+        """Whether its layers are ours. Under a setting that we do not take, they stay vLLM's."""
+        return bool(self._started)
+
+    def start(
+        self,
+        index_heads: int,
+        mla_heads: int,
+        k: int,
+        fp8: bool,
+        shard: Shard,
+        device: torch.device,
+    ) -> None:
+        """Once for all layers, as they are built: vLLM has neither profiled nor captured yet."""
+        if (variant := (index_heads, mla_heads, k, fp8, shard)) in self._started:
+            return
+        self._started.add(variant)
+        self.counters = self.counters or outside_pools(device, lambda: _new_counters(device))
+        if warning := compat.version_warning(vllm_version):
+            logger.warning(warning)
+        served = prewarm(index_heads, mla_heads, k, fp8=fp8, shard=shard, device=device)
+        lines = (f"{variant}: {kernel}'s kernel" for variant, kernel in served.items())
+        logger.info("\n  ".join(["Thresher serves DeepSeek Sparse Attention.", *lines]))
+        torch.cuda.empty_cache()
+
+    def __call__(self, method: str) -> dict[str, int]:
+        """`collective_rpc("thresher", args=(method,))` arrives here, on every worker."""
+        if method == "reset":
+            for counter in self.counters.values():
+                counter.zero_()
+        return {name: int(self.counters.get(name, 0)) for name in DSA_OPERATIONS}
+
+
+def _new_counters(device: torch.device) -> dict[str, Tensor]:
+    with torch.inference_mode(False):
+        return {name: torch.zeros(1, dtype=torch.int64, device=device) for name in DSA_OPERATIONS}

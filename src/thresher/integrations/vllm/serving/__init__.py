@@ -1,0 +1,1 @@
+"""The attention backend that a server runs."""

@@ -1,0 +1,73 @@
+"""One of vLLM's attention layers, as our kernels see it."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thresher.attention.softmax import Softmax
+from thresher.attention.stats import TileStats
+from thresher.attention.thresholds import Skipping
+from thresher.paging import key_copy
+from thresher.paging.cache import PagedKV, location
+
+FP8_NAMES = ("fp8", "fp8_e4m3")
+
+
+@dataclass
+class Layer:
+    """What vLLM's constructor said of a layer, and what its `Worker` decided for it."""
+
+    shape: tuple[int, int, int]  # query heads, KV heads and head size, on this rank
+    scale: float
+    softcap: float
+    sinks: Tensor | None
+    fp8: bool
+    obstacle: str | None  # why it runs on vLLM's own kernel, whatever the calibration
+    copies_keys: bool = False
+    index: int = -1  # in the model
+    skipping: Skipping = field(default_factory=Skipping)
+    stats: TileStats = field(default_factory=TileStats)
+    _views: dict[object, PagedKV] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Layers of one kind share a `SparseAttention`. Most models have one kind."""
+        return self.shape, self.fp8
+
+    @property
+    def softmax(self) -> Softmax:
+        # Read at each call, since sinks are weights and load after the constructor.
+        return Softmax(self.scale, self.softcap, None if self.sinks is None else self.sinks.float())
+
+    def pages(self, cache: Tensor) -> PagedKV:
+        """From vLLM's `[pages, kv_heads, page_size, K then V]`, whatever its strides."""
+        if (key := location(cache)) not in self._views:
+            # An alias, so that the views die with vLLM's tensor: it may try a small cache first.
+            alias = cache.detach()
+            k, v = (
+                (alias.view(torch.float8_e4m3fn) if self.fp8 else alias)
+                .transpose(1, 2)
+                .chunk(2, -1)
+            )
+            copy = key_copy.in_padding(alias) if self.copies_keys else None
+            self._views[key] = PagedKV(k, v, key_copy=copy)
+            weakref.finalize(cache, self._views.pop, key, None)
+        return self._views[key]
+
+    def inputs(
+        self, module: Any, query: Tensor, cache: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, PagedKV]:
+        kv = self.pages(cache)
+        if not self.fp8:
+            return query, kv
+        q_scale, k_scale, v_scale = (
+            scale.reshape(-1).expand(kv.num_kv_heads).contiguous()
+            for scale in (module._q_scale, module._k_scale, module._v_scale)
+        )
+        if query.dtype != dtype:  # vLLM quantised it for its own kernel
+            grouped = query.float().unflatten(1, (kv.num_kv_heads, -1))
+            query = (grouped * q_scale[:, None, None]).flatten(1, 2).to(dtype)
+        return query, PagedKV(kv.k, kv.v, k_scale, v_scale)

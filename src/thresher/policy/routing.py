@@ -1,0 +1,102 @@
+"""Which requests our kernels take, and in which phase. An engine's dense kernel has the rest."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from thresher.integers import cdiv
+from thresher.policy.checkpoint import Policy
+from thresher.policy.rule import BLOCK_ROWS, Phase
+
+NEVER = 2**31 - 1
+"""A minimum that no request reaches."""
+
+LONGEST = NEVER - 1
+"""A length that reaches every other minimum."""
+
+MAX_DECODE_ROWS = 16
+"""The most query heads per KV head, times tokens per request, that decode shares a list among.
+More would vote to keep too much."""
+
+MIN_PREFILL_ITEMS = 64
+"""Prefill is not split along the keys, so fewer (block, head) pairs leave a GPU idle."""
+
+MIN_PREFILL_BLOCKS = 4
+"""In a shorter chunk, most blocks are tail blocks, whose screen costs half of dense attention."""
+
+
+def route(q_len: Any, kv_len: Any, limits: Any) -> tuple[Any, Any]:
+    """Whether a request is ours as prefill, and whether as decode, under `Routing.limits`.
+
+    It uses operators alone, so the host calls it on numbers and the planning kernel on tensors.
+    """
+    max_decode_rows, min_prefill_rows, min_prefill_len, min_decode_len = limits
+    live = (q_len > 0) & (kv_len >= q_len)
+    long_chunk = (q_len > max_decode_rows) & (q_len >= min_prefill_rows)
+    prefill = live & long_chunk & (kv_len >= min_prefill_len)
+    return prefill, live & (q_len <= max_decode_rows) & (kv_len >= min_decode_len)
+
+
+class BreakEven(NamedTuple):
+    """The calibrated sparsity above which a backend beats a dense kernel; 1 if it cannot."""
+
+    prefill: float
+    decode: float
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Rows are a request's new tokens, and lengths count all its tokens."""
+
+    max_decode_rows: int = 1
+    min_prefill_rows: int = 0
+    min_prefill_len: int = 0
+    min_decode_len: int = 0
+    # A shorter request that we take is attended to in full.
+    skip_prefill_len: int = 0
+    skip_decode_len: int = 0
+
+    @classmethod
+    def for_decode(cls, group: int, draft_tokens: int) -> Self:
+        """Takes every request. Steps with drafts count as decode if their rows fit."""
+        return cls(1 + draft_tokens if group * (1 + draft_tokens) <= MAX_DECODE_ROWS else 1)
+
+    @classmethod
+    def for_engine(cls, num_q_heads: int, group: int, draft_tokens: int) -> Self:
+        """Leaves the prefill chunks that are too short to fill a GPU."""
+        blocks = max(cdiv(MIN_PREFILL_ITEMS, num_q_heads), MIN_PREFILL_BLOCKS)
+        return replace(cls.for_decode(group, draft_tokens), min_prefill_rows=blocks * BLOCK_ROWS)
+
+    def where_it_pays(self, policy: Policy, break_even: BreakEven, max_len: int) -> Self:
+        """Also leaves the lengths at which `policy` skips too little."""
+
+        def shortest(phase: Phase) -> int:
+            length = policy.min_length(phase, getattr(break_even, phase))
+            return length if length and length <= max_len else NEVER
+
+        prefill, decode = map(shortest, Phase)
+        return replace(self, min_prefill_len=prefill, min_decode_len=decode)
+
+    def where_calibrated(self, policy: Policy) -> Self:
+        """Skips nothing at the lengths that `policy` keeps dense."""
+        prefill, decode = (policy.min_length(phase) or NEVER for phase in Phase)
+        return replace(self, skip_prefill_len=prefill, skip_decode_len=decode)
+
+    @property
+    def limits(self) -> tuple[int, int, int, int]:
+        rows = self.max_decode_rows, self.min_prefill_rows
+        return *rows, self.min_prefill_len, self.min_decode_len
+
+    def min_length(self, phase: Phase) -> int:
+        return self.min_prefill_len if phase is Phase.PREFILL else self.min_decode_len
+
+    def skip_length(self, phase: Phase) -> int:
+        return self.skip_prefill_len if phase is Phase.PREFILL else self.skip_decode_len
+
+    def phase(self, q_len: int, kv_len: int) -> Phase | None:
+        prefill, decode = route(q_len, kv_len, self.limits)
+        return Phase.PREFILL if prefill else Phase.DECODE if decode else None
+
+    def phases(self, max_q_len: int = LONGEST, max_kv_len: int = LONGEST) -> tuple[Phase, ...]:
+        """Those in which a batch within these bounds may have requests of ours."""
+        longest = (self.phase(q_len, max_kv_len) for q_len in (min(max_q_len, max_kv_len), 1))
+        return tuple(dict.fromkeys(filter(None, longest)))

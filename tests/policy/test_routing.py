@@ -1,0 +1,33 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from thresher.policy import checkpoint
+from thresher.policy.routing import NEVER, BreakEven, Routing
+
+
+def test_requests_are_taken_only_where_skipping_pays(calibration_file):
+    policy = checkpoint.load(calibration_file)
+
+    def choose(prefill=0.15, decode=0.15, heads=32, drafts=0, max_len=4096):
+        routing = Routing.for_engine(heads, 4, drafts)
+        return routing.where_it_pays(policy, BreakEven(prefill, decode), max_len)
+
+    assert choose().min_prefill_len == 768
+    assert choose(prefill=0.6).min_prefill_len == 1025
+    assert choose(decode=1).min_decode_len == NEVER
+    assert choose(max_len=512).min_prefill_len == NEVER
+    assert choose(heads=4).min_prefill_rows == 2048
+    assert choose(drafts=3).max_decode_rows == 4
+    assert choose(drafts=4).max_decode_rows == 1
+
+
+LIMITS = st.sampled_from([0, 2, 5, 9, NEVER])
+
+
+@given(st.integers(1, 4), LIMITS, LIMITS, LIMITS, st.integers(1, 12), st.integers(1, 12))
+def test_bounds_name_exactly_the_phases_that_a_request_within_them_can_have(
+    rows, min_rows, prefill_len, decode_len, max_q_len, max_kv_len
+):
+    routing = Routing(rows, min_rows, prefill_len, decode_len)
+    within = [(q, kv) for q in range(max_q_len + 1) for kv in range(max_kv_len + 1)]
+    assert {*routing.phases(max_q_len, max_kv_len), None} == {routing.phase(*r) for r in within}
