@@ -13,14 +13,14 @@ def test_a_rest_that_cannot_be_split_off_counts_as_allocated():
     assert sizes == [9, 8, 3, 22, 12]
 
 
-def test_a_large_free_block_is_taken_whole_or_not_at_all():
+def test_a_large_free_span_is_taken_whole_or_not_at_all():
     allocator = Allocator()
     allocator.release(allocator.take(64 * MIB))
     assert [allocator.take(n * MIB).size // MIB for n in (8, 44, 46)] == [8, 44, 64]
 
 
 @given(st.lists(st.tuples(st.integers(1, 40 * MIB), st.booleans()), max_size=30))
-def test_blocks_never_overlap_and_all_are_accounted_for(steps):
+def test_spans_never_overlap_and_all_are_accounted_for(steps):
     allocator, held = Allocator(), []
     for size, release in steps:
         held.append(allocator.take(size))

@@ -98,7 +98,7 @@ def command(
         typer.Option(help="List the smallest layouts that hold this many full requests."),
     ] = None,
     host_memory_share: Annotated[
-        float | None, typer.Option(help="Share of host memory for CPU blocks, such as 0.25.")
+        float | None, typer.Option(help="Share of host memory for CPU pages, such as 0.25.")
     ] = None,
     host_memory: Annotated[int | None, _size("Default: this machine's.")] = None,
     measured: Annotated[
@@ -126,7 +126,7 @@ def command(
     ] = False,
     dtype: Annotated[str, _vllm(help="Type of weights and activations.")] = "auto",
     kv_cache_dtype: Annotated[str, _vllm(help="Type of the cache, such as fp8.")] = "auto",
-    block_size: Annotated[int | None, _vllm(help="Tokens per block.")] = None,
+    block_size: Annotated[int | None, _vllm(help="Tokens per page.")] = None,
     max_model_len: Annotated[
         int | None, _tokens("Longest length, such as 128K, or auto.", _length)
     ] = None,
@@ -146,7 +146,7 @@ def command(
     kv_offloading_size: Annotated[
         float | None,
         _vllm(
-            help="Host memory for CPU blocks, over all ranks.",
+            help="Host memory for CPU pages, over all ranks.",
             parser=lambda text: byte_count(text, GIB) / GIB,
             metavar="GIB",
         ),
@@ -230,14 +230,14 @@ def _print(result: MemoryPlan) -> None:
     rows += [
         [],
         row("KV bytes per token", "kv_bytes_per_token"),
-        row("blocks per request", "blocks_per_request"),
-        row("GPU blocks", "gpu_blocks", remark=f"of {result.block_size} tokens"),
-        row("CPU blocks", "cpu_blocks"),
+        row("pages per request", "blocks_per_request"),
+        row("GPU pages", "gpu_blocks", remark=f"vLLM's blocks, of {result.block_size} tokens"),
+        row("CPU pages", "cpu_blocks"),
         row("KV tokens", "kv_tokens", remark="as vLLM logs them"),
     ]
     if abs(result.request_tokens - result.block_tokens) > result.kv_tokens / 100:
         rows.append(row("  in full requests", "request_tokens"))
-        rows.append(row("  in a group's blocks", "block_tokens"))
+        rows.append(row("  in a group's pages", "block_tokens"))
     rows.append(row("concurrent requests", "max_concurrency", "{:,.2f}".format))
     rows.append(row("longest context", "longest_context"))
     output.print_table(["per GPU", "", "range of estimate", ""], rows)

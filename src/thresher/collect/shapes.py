@@ -11,7 +11,7 @@ from thresher.models.config import ModelConfig
 from thresher.validation import reading
 
 BF16, FP8, FP8_BLOCK, MXFP4 = "bfloat16", "fp8", "fp8_block", "w4a16_mxfp4"
-FP8_BLOCK_SIZE = 128
+FP8_GROUP = 128
 KV_DTYPES = BF16, FP8
 DISTRIBUTIONS = "balanced", "power_law_1.01", "power_law_1.2"
 SPARSITIES = 0.0, 0.5, 0.75, 0.9
@@ -25,8 +25,8 @@ def _split(size: int, ranks: int, name: str) -> int:
 
 
 def _fits(dtype: str, *sizes: int) -> bool:
-    """vLLM refuses a shard that cuts through a block of scales."""
-    return dtype != FP8_BLOCK or not any(size % FP8_BLOCK_SIZE for size in sizes)
+    """vLLM refuses a shard that cuts through a group of scales."""
+    return dtype != FP8_BLOCK or not any(size % FP8_GROUP for size in sizes)
 
 
 def _heads(config: ModelConfig, tp: int) -> Row:

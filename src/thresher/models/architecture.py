@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from thresher.errors import ThresherError
-from thresher.models.blocks import Block, Layer
 from thresher.models.config import ModelConfig
 from thresher.models.families import FAMILIES, MULTIMODAL, Family
 from thresher.models.fields import Fields
 from thresher.models.rope import Rope, read_rope
+from thresher.models.sublayers import Layer, Sublayer
 from thresher.models.vision import Tower
 from thresher.validation import reading
 
@@ -33,11 +33,11 @@ class Architecture:
     def distinct_layers(self) -> list[Layer]:
         return list(dict.fromkeys(self.layers))
 
-    def blocks(self) -> list[Block]:
-        return [block for layer in self.distinct_layers for block in layer]
+    def sublayers(self) -> list[Sublayer]:
+        return [sublayer for layer in self.distinct_layers for sublayer in layer]
 
     def has(self, kind: type) -> bool:
-        return any(isinstance(block, kind) for block in self.blocks())
+        return any(isinstance(sublayer, kind) for sublayer in self.sublayers())
 
 
 def _name(document: dict[str, Any]) -> str:

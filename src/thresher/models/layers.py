@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from thresher.errors import ThresherError
-from thresher.models.blocks import (
+from thresher.models.fields import Fields
+from thresher.models.sublayers import (
     Attention,
-    Block,
     Experts,
     Indexer,
     Latent,
     Layer,
     Mlp,
     Recurrent,
+    Sublayer,
 )
-from thresher.models.fields import Fields
 
 Reader = Callable[[Fields], list[Layer]]
 
@@ -67,7 +67,7 @@ def _experts(fields: Fields, width: int, shared_width: int = 0, name: str = "mlp
     return Experts(count, topk, Mlp(width, name=f"{name}.experts.0"), shared)
 
 
-def _qwen_mlps(fields: Fields) -> list[Block]:
+def _qwen_mlps(fields: Fields) -> list[Sublayer]:
     step, dense = fields.optional("decoder_sparse_step", 1), fields.get("mlp_only_layers") or ()
     widths = (
         fields.size("moe_intermediate_size"),
@@ -79,7 +79,7 @@ def _qwen_mlps(fields: Fields) -> list[Block]:
     ]
 
 
-def _deepseek_mlps(fields: Fields) -> list[Block]:
+def _deepseek_mlps(fields: Fields) -> list[Sublayer]:
     first = fields.size("first_k_dense_replace", low=0)
     step = fields.optional("moe_layer_freq", 1)
 
@@ -168,7 +168,7 @@ def granite_hybrid(fields: Fields) -> list[Layer]:
     kinds = fields.per_layer("layer_types", _FULL | _RECURRENT)
     if kinds is None:
         raise KeyError("layer_types")
-    mlps: list[Block] = []
+    mlps: list[Sublayer] = []
     if fields.size("num_local_experts", low=0):
         mlps.append(_experts(fields, fields.size("intermediate_size"), name="block_sparse_moe"))
     if width := fields.size("shared_intermediate_size", low=0):
@@ -186,7 +186,7 @@ def granite_mamba(fields: Fields) -> Recurrent:
 
 
 def nemotron_h(fields: Fields) -> list[Layer]:
-    """Each layer is one block."""
+    """Each layer is one sublayer."""
 
     def mamba() -> Recurrent:
         names = "mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel"
@@ -203,7 +203,7 @@ def nemotron_h(fields: Fields) -> list[Layer]:
         shared = routed.shared and replace(routed.shared, gated=False)
         return replace(routed, expert=replace(routed.expert, gated=False), shared=shared)
 
-    readers: dict[str, Callable[[], Block]] = {
+    readers: dict[str, Callable[[], Sublayer]] = {
         "M": mamba,
         "E": experts,
         "*": lambda: replace(_attention(fields), name="mixer"),

@@ -13,21 +13,21 @@ from thresher.models.fields import Fields
 from thresher.validation import count
 
 WHOLE = 1 << 30
-"""A block of scales that spans the matrix."""
+"""A group of scales that spans the matrix."""
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """Weights of `bits` bits, with a scale for each `block` of (outputs, inputs)."""
+    """Weights of `bits` bits, with a scale for each `group` of (outputs, inputs)."""
 
     name: str
     bits: int
-    block: tuple[int, int] = (WHOLE, WHOLE)
+    group: tuple[int, int] = (WHOLE, WHOLE)
     scale_bits: int = 32
     zero_points: bool = False
 
     def scales(self, outputs: int, inputs: int) -> int:
-        return cdiv(outputs, self.block[0]) * cdiv(inputs, self.block[1])
+        return cdiv(outputs, self.group[0]) * cdiv(inputs, self.group[1])
 
 
 FP8 = Scheme("FP8", 8)
@@ -35,8 +35,8 @@ MXFP4 = Scheme("MXFP4", 4, (1, 32), 8)
 NVFP4 = Scheme("NVFP4", 4, (1, 16), 8)
 _MODELOPT = {
     "FP8": FP8,
-    "FP8_PER_CHANNEL_PER_TOKEN": replace(FP8, block=(1, WHOLE)),
-    "FP8_PB_WO": replace(FP8, block=(128, 128)),
+    "FP8_PER_CHANNEL_PER_TOKEN": replace(FP8, group=(1, WHOLE)),
+    "FP8_PB_WO": replace(FP8, group=(128, 128)),
     "MXFP8": Scheme("MXFP8", 8, (1, 32), 8),
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
@@ -103,19 +103,19 @@ class Quantization:
         return self._known[name]
 
 
-def _group(fields: Fields) -> tuple[int, int]:
+def _row_group(fields: Fields) -> tuple[int, int]:
     per_row = -1 in (fields.get("group_size"), fields.get("q_group_size"))
     return 1, WHOLE if per_row else fields.size("group_size", "q_group_size")
 
 
-def _block(sizes: Any) -> tuple[int, int]:
+def _matrix_group(sizes: Any) -> tuple[int, int]:
     outputs, inputs = sizes
-    return count(outputs, "a block's size"), count(inputs, "a block's size")
+    return count(outputs, "a scale group's size"), count(inputs, "a scale group's size")
 
 
 def _fp8(fields: Fields) -> list[Rule]:
-    block = fields.get("weight_block_size")
-    return [(Modules(_EVERY_LAYER), replace(FP8, block=_block(block)) if block else FP8)]
+    group = fields.get("weight_block_size")
+    return [(Modules(_EVERY_LAYER), replace(FP8, group=_matrix_group(group)) if group else FP8)]
 
 
 def _mxfp4(_: Fields) -> list[Rule]:
@@ -124,12 +124,12 @@ def _mxfp4(_: Fields) -> list[Rule]:
 
 def _awq(fields: Fields) -> list[Rule]:
     bits = fields.size("bits", "w_bit", high=8)
-    return [(Modules(_EVERY_LAYER), Scheme("AWQ", bits, _group(fields), 16, zero_points=True))]
+    return [(Modules(_EVERY_LAYER), Scheme("AWQ", bits, _row_group(fields), 16, zero_points=True))]
 
 
 def _gptq(fields: Fields) -> list[Rule]:
     def scheme(fields: Fields) -> Scheme:
-        return Scheme("GPTQ", fields.size("bits", high=8), _group(fields), 16)
+        return Scheme("GPTQ", fields.size("bits", high=8), _row_group(fields), 16)
 
     rules: list[Rule] = [
         (
@@ -157,14 +157,14 @@ def _modelopt(fields: Fields) -> list[Rule]:
 def _compressed_tensors(fields: Fields) -> list[Rule]:
     def scheme(weights: Fields) -> Scheme:
         bits, strategy = weights.size("num_bits", high=8), weights.get("strategy")
-        block = _group(weights) if weights.get("group_size") else (1, WHOLE)
+        group = _row_group(weights) if weights.get("group_size") else (1, WHOLE)
         if weights.get("type") != "float":
-            return Scheme(f"INT{bits}", bits, block, 16, weights.get("symmetric") is False)
+            return Scheme(f"INT{bits}", bits, group, 16, weights.get("symmetric") is False)
         if bits == 4:
-            return NVFP4 if block == NVFP4.block else MXFP4
+            return NVFP4 if group == NVFP4.group else MXFP4
         if strategy == "block":
-            block = _block(weights.get("block_structure"))
-        return FP8 if strategy == "tensor" else replace(FP8, block=block)
+            group = _matrix_group(weights.get("block_structure"))
+        return FP8 if strategy == "tensor" else replace(FP8, group=group)
 
     groups = [group for group in (fields.get("config_groups") or {}).values() if group["weights"]]
     groups.sort(key=lambda group: "Linear" in group["targets"])  # names come before the class

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from thresher.models.blocks import Mlp
 from thresher.models.fields import MAX_LAYERS, Fields
+from thresher.models.sublayers import Mlp
 
 QWEN_IMAGE_TOKENS = 16384
 """The largest image that Qwen's published preprocessors let through."""
@@ -22,8 +22,8 @@ class Tower:
 
     @property
     def parameters(self) -> int:
-        block = 4 * self.hidden + self.mlp.up_width + self.mlp.width
-        return self.hidden * (self.patch_values + self.depth * block) + self.projector_parameters
+        layer = 4 * self.hidden + self.mlp.up_width + self.mlp.width
+        return self.hidden * (self.patch_values + self.depth * layer) + self.projector_parameters
 
 
 Reader = Callable[[Fields, int], Tower]

@@ -1,14 +1,14 @@
 """The peak of vLLM's profiling run: a full batch through the model, then through the sampler.
 
-Each function counts the tensors that are alive at the fullest moment of one block, as vLLM's model
-code and torch.compile leave them. Widths are values per token.
+Each function counts the tensors that are alive at the fullest moment of one sublayer, as vLLM's
+model code and torch.compile leave them. Widths are values per token.
 """
 
 from itertools import chain
 from typing import NamedTuple
 
-from thresher.models.blocks import Attention, Block, Experts, Latent, Mlp, Recurrent
 from thresher.models.quantization import MXFP4
+from thresher.models.sublayers import Attention, Experts, Latent, Mlp, Recurrent, Sublayer
 from thresher.planner.estimate import MIB, Estimate
 from thresher.planner.parameters import scheme_of
 from thresher.planner.scenario import Scenario
@@ -38,24 +38,28 @@ def _hidden_states(scenario: Scenario) -> int:
     return (3 + (model.model_type in _NORMS_OUT_OF_PLACE)) * model.hidden
 
 
-def _attention(scenario: Scenario, block: Attention) -> int:
-    model, q, kv = scenario.model, block.q_width, block.kv_width
+def _attention(scenario: Scenario, sublayer: Attention) -> int:
+    model, q, kv = scenario.model, sublayer.q_width, sublayer.kv_width
     normed = model.model_type in _NORMS_QK or (
         model.model_type == "glm4_moe" and model.fields.flag("use_qk_norm")
     )
     if not scenario.settings.enforce_eager:  # the output of the layer before is still there
-        return block.qkv_width + kv + (2 + normed + block.gated) * q
-    if block.gated:  # normed and rotated copies, the gate, its sigmoid and the product
-        return block.qkv_width + kv + 5 * q
+        return sublayer.qkv_width + kv + (2 + normed + sublayer.gated) * q
+    if sublayer.gated:  # normed and rotated copies, the gate, its sigmoid and the product
+        return sublayer.qkv_width + kv + 5 * q
     if model.model_type == "minimax_m2":  # norms all heads as one, in float32
-        return block.qkv_width + 6 * q + 2 * kv - model.hidden
-    return block.qkv_width + q + normed * (q + kv)
+        return sublayer.qkv_width + 6 * q + 2 * kv - model.hidden
+    return sublayer.qkv_width + q + normed * (q + kv)
 
 
-def _recurrent(scenario: Scenario, block: Recurrent) -> int:
-    projected, conv, width = block.conv_width + block.width, block.conv_width, block.width
-    if not block.delta:  # two copies of the convolution's input, or a norm of groups in float32
-        in_float32 = scenario.settings.enforce_eager and block.num_groups > 1
+def _recurrent(scenario: Scenario, sublayer: Recurrent) -> int:
+    projected, conv, width = (
+        sublayer.conv_width + sublayer.width,
+        sublayer.conv_width,
+        sublayer.width,
+    )
+    if not sublayer.delta:  # two copies of the convolution's input, or a norm of groups in float32
+        in_float32 = scenario.settings.enforce_eager and sublayer.num_groups > 1
         tuning = _TRITON_TUNING_BYTES // (scenario.batch_tokens * scenario.dtype_bytes)
         return projected + width + max(2 * conv, 4 * width * in_float32, tuning)
     if scenario.model.name == "Qwen3NextForCausalLM":  # its heads are interleaved, and get sorted
@@ -63,80 +67,90 @@ def _recurrent(scenario: Scenario, block: Recurrent) -> int:
     return projected + 3 * width
 
 
-def _latent_bytes(scenario: Scenario, block: Latent) -> int:
+def _latent_bytes(scenario: Scenario, sublayer: Latent) -> int:
     """Beside the queries, either the keys of a chunk of context or the indexer's scores."""
     size, hidden = scenario.dtype_bytes, scenario.model.hidden
-    row, alive = scenario.batch_tokens * size, hidden + block.q_width + block.latent_width
+    row, alive = scenario.batch_tokens * size, hidden + sublayer.q_width + sublayer.latent_width
     if scenario.settings.enforce_eager:  # the layer's input, and the latents before their norms
-        alive += hidden + 2 * block.q_rank + block.kv_rank
-    slots = scenario.batch_requests * (scenario.settings.block_size or scenario.release.block_size)
+        alive += hidden + 2 * sublayer.q_rank + sublayer.kv_rank
+    slots = scenario.batch_requests * (scenario.settings.block_size or scenario.release.page_size)
     chunk = max(min(max(8 * scenario.max_len, 4 * slots), 64 * 1024), slots)
-    attending = row * block.num_q_heads * block.v_dim + chunk * block.up_projection.outputs * size
+    attending = (
+        row * sublayer.num_q_heads * sublayer.v_dim + chunk * sublayer.up_projection.outputs * size
+    )
     scoring = 0
-    if block.indexer:  # its queries, and their FP8 copy
-        queries = scenario.batch_tokens * block.indexer.num_heads * block.indexer.head_dim
+    if sublayer.indexer:  # its queries, and their FP8 copy
+        queries = scenario.batch_tokens * sublayer.indexer.num_heads * sublayer.indexer.head_dim
         scoring = _INDEXER_LOGITS_BYTES + queries * (scenario.dtype_bytes + 1)
     return row * alive + max(attending, scoring)
 
 
-def _mlp(scenario: Scenario, block: Mlp) -> int:
-    model, fp8_copy = scenario.model, block.width // 2 * scenario.quantization.has_fp8
+def _mlp(scenario: Scenario, sublayer: Mlp) -> int:
+    model, fp8_copy = scenario.model, sublayer.width // 2 * scenario.quantization.has_fp8
     if scenario.settings.enforce_eager:  # the gate may still be there as the product is projected
         projecting = (model.hidden + fp8_copy) * (model.model_type not in _FREES_GATE)
-        return block.up_width + block.width + projecting
+        return sublayer.up_width + sublayer.width + projecting
     # The attention's output is still there, and an ungated activation works in place.
     first = scenario.layers[0][0]
     attended = first.q_width if isinstance(first, Attention) else model.hidden
-    return attended + block.up_width + ((fp8_copy or block.width) if block.gated else model.hidden)
+    return (
+        attended
+        + sublayer.up_width
+        + ((fp8_copy or sublayer.width) if sublayer.gated else model.hidden)
+    )
 
 
-def _fuses_experts(scenario: Scenario, block: Experts) -> bool:
+def _fuses_experts(scenario: Scenario, sublayer: Experts) -> bool:
     """Triton's MXFP4 kernel allocates as it goes. The others use a workspace that stays."""
-    scheme = scheme_of(scenario.quantization, len(scenario.layers) - 1, block.routed(1)[0])
+    scheme = scheme_of(scenario.quantization, len(scenario.layers) - 1, sublayer.routed(1)[0])
     return scheme == MXFP4 and scenario.hopper_kernels
 
 
-def _experts(scenario: Scenario, block: Experts) -> int:
+def _experts(scenario: Scenario, sublayer: Experts) -> int:
     """Data-parallel replicas gather their batches, and each runs its experts on all of them."""
     hidden, replicas = scenario.model.hidden, scenario.settings.data_parallel_size
     routed = hidden if replicas == 1 else 2 * replicas * hidden
-    if _fuses_experts(scenario, block):
-        routed += replicas * block.topk * (block.expert.width + hidden)
+    if _fuses_experts(scenario, sublayer):
+        routed += replicas * sublayer.topk * (sublayer.expert.width + hidden)
         routed += 0 if scenario.settings.enforce_eager else 2 * hidden
-    return max(routed, _mlp(scenario, block.shared) if block.shared else 0)
+    return max(routed, _mlp(scenario, sublayer.shared) if sublayer.shared else 0)
 
 
-def _block_bytes(scenario: Scenario, block: Block) -> int:
-    if isinstance(block, Latent):
-        return _latent_bytes(scenario, block)
-    if isinstance(block, Attention):
-        width = _attention(scenario, block)
-    elif isinstance(block, Recurrent):
-        width = _recurrent(scenario, block)
+def _sublayer_bytes(scenario: Scenario, sublayer: Sublayer) -> int:
+    if isinstance(sublayer, Latent):
+        return _latent_bytes(scenario, sublayer)
+    if isinstance(sublayer, Attention):
+        width = _attention(scenario, sublayer)
+    elif isinstance(sublayer, Recurrent):
+        width = _recurrent(scenario, sublayer)
     else:
-        width = _mlp(scenario, block) if isinstance(block, Mlp) else _experts(scenario, block)
+        width = (
+            _mlp(scenario, sublayer) if isinstance(sublayer, Mlp) else _experts(scenario, sublayer)
+        )
     return (_hidden_states(scenario) + width) * scenario.batch_tokens * scenario.dtype_bytes
 
 
-def _workspace_bytes(scenario: Scenario, block: Block) -> int:
+def _workspace_bytes(scenario: Scenario, sublayer: Sublayer) -> int:
     """Experts and indexers share one workspace, which grows to the largest demand."""
-    if isinstance(block, Latent) and block.indexer:
-        return 8 * scenario.sparse_prefill_tokens * (block.indexer.head_dim + 4)
-    if not isinstance(block, Experts) or _fuses_experts(scenario, block):
+    if isinstance(sublayer, Latent) and sublayer.indexer:
+        return 8 * scenario.sparse_prefill_tokens * (sublayer.indexer.head_dim + 4)
+    if not isinstance(sublayer, Experts) or _fuses_experts(scenario, sublayer):
         return 0
-    hidden, expert = scenario.model.hidden, block.expert
-    rows = scenario.batch_tokens * scenario.settings.data_parallel_size * block.topk
+    hidden, expert = scenario.model.hidden, sublayer.expert
+    rows = scenario.batch_tokens * scenario.settings.data_parallel_size * sublayer.topk
     return rows * (max(expert.width, hidden) + max(expert.up_width, hidden)) * scenario.dtype_bytes
 
 
 def _forward_bytes(scenario: Scenario, layers: range) -> tuple[int, int]:
     """What stays allocated, and the peak. Layers before the first experts have no workspace yet."""
-    blocks = scenario.blocks_of(layers)
-    needs = {id(b): (_workspace_bytes(scenario, b), _block_bytes(scenario, b)) for b in blocks}
-    workspace = loaded = sparse_workspace(scenario, blocks[0])  # counted with the weights
+    sublayers = scenario.sublayers_of(layers)
+    needs = {
+        id(b): (_workspace_bytes(scenario, b), _sublayer_bytes(scenario, b)) for b in sublayers
+    }
+    workspace = loaded = sparse_workspace(scenario, sublayers[0])  # counted with the weights
     most = 0
-    for block in chain.from_iterable(scenario.layers[layers.start : layers.stop]):
-        wanted, alive = needs[id(block)]
+    for sublayer in chain.from_iterable(scenario.layers[layers.start : layers.stop]):
+        wanted, alive = needs[id(sublayer)]
         workspace = max(workspace, wanted)
         most = max(most, workspace + alive)
     return CUBLAS_BYTES + workspace - loaded, CUBLAS_BYTES + most - loaded

@@ -10,7 +10,7 @@ from typing import Any
 
 from thresher.errors import ThresherError
 from thresher.integers import cdiv
-from thresher.models.blocks import Experts
+from thresher.models.sublayers import Experts
 from thresher.planner.budget import Outcome, evaluate, free_bytes, requested_bytes
 from thresher.planner.estimate import Estimate
 from thresher.planner.parameters import uneven_split
@@ -94,8 +94,8 @@ def _fewest_gpus(scenario: Scenario, requests: int) -> float:
     if scenario.gpu is None:
         return 0
     alone = evaluate(scenario.changed(**_ONE_GPU))
-    blocks = requests * alone.pool.request_blocks(scenario.max_len)
-    size = alone.stage.parts["weights"].value + blocks * alone.block_bytes
+    pages = requests * alone.pool.request_pages(scenario.max_len)
+    size = alone.stage.parts["weights"].value + pages * alone.page_bytes
     return 0.8 * size / scenario.gpu.memory_bytes
 
 

@@ -1,6 +1,6 @@
 """torch's CUDA allocator as it is set while vLLM loads a model.
 
-It counts a whole block as allocated where it did not split off the rest. For a model of under a
+It counts a whole span as allocated where it did not split off the rest. For a model of under a
 gigabyte, that is a few percent.
 """
 
@@ -14,7 +14,7 @@ _SMALL = MIB
 """Tensors up to this size have a pool of their own, and a rest up to this size is not split off."""
 
 _SEGMENT = 20 * MIB
-"""Tensors of under half of this share a segment. Those of this size and more split no block."""
+"""Tensors of under half of this share a segment. Those of this size and more split no span."""
 
 
 class Span(NamedTuple):
@@ -29,7 +29,7 @@ class Allocator:
         self._end = 0
 
     def _best_fit(self, size: int) -> Span:
-        """The smallest free block that may be used, or else a new segment."""
+        """The smallest free span that may be used, or else a new segment."""
         index = bisect_left(self._free, (size, 0))
         limit = size + _SEGMENT if size >= _SEGMENT else _SEGMENT
         if index < len(self._free) and self._free[index].size < limit:

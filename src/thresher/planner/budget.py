@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 
-from thresher.models.blocks import Recurrent
+from thresher.models.sublayers import Recurrent
 from thresher.planner import activations, overheads, weights
 from thresher.planner.cache import Pool, make_pool
 from thresher.planner.checks import check
@@ -72,8 +72,8 @@ class Outcome:
 
     @cached_property
     def tightest(self) -> int:
-        """The stage that sets the number of blocks for all."""
-        sizes = self.pool.block_bytes
+        """The stage that sets the number of pages for all."""
+        sizes = self.pool.page_bytes
         return min(range(len(sizes)), key=lambda i: self.stages[i].budget.value / max(sizes[i], 1))
 
     @property
@@ -81,27 +81,27 @@ class Outcome:
         return self.stages[self.tightest]
 
     @property
-    def block_bytes(self) -> int:
-        return self.pool.block_bytes[self.tightest]
+    def page_bytes(self) -> int:
+        return self.pool.page_bytes[self.tightest]
 
-    def blocks_in(self, budget: int) -> int:
-        return max(budget, 0) // max(self.block_bytes, 1)
+    def pages_in(self, budget: int) -> int:
+        return max(budget, 0) // max(self.page_bytes, 1)
 
     @property
-    def blocks(self) -> int:
-        return self.blocks_in(self.stage.budget.value)
+    def pages(self) -> int:
+        return self.pages_in(self.stage.budget.value)
 
     @property
     def concurrency(self) -> float:
-        return self.blocks / self.pool.request_blocks(self.scenario.max_len)
+        return self.pages / self.pool.request_pages(self.scenario.max_len)
 
     @property
     def total_concurrency(self) -> float:
         return self.concurrency * self.scenario.settings.data_parallel_size
 
-    def _cache_lacks(self, blocks: int) -> int:
-        sizes = zip(self.pool.block_bytes, self.stages, strict=True)
-        return max(blocks * size - stage.budget.value for size, stage in sizes)
+    def _cache_lacks(self, pages: int) -> int:
+        sizes = zip(self.pool.page_bytes, self.stages, strict=True)
+        return max(pages * size - stage.budget.value for size, stage in sizes)
 
     def _overrun(self, graphs: bool) -> int:
         """By how much the engine asks for more than is free."""
@@ -122,8 +122,8 @@ class Outcome:
 
     def _needs(self) -> Iterator[tuple[int, str]]:
         scenario, settings, release = self.scenario, self.scenario.settings, self.scenario.release
-        blocks = self.pool.request_blocks(scenario.max_len) + release.measures  # 0.35 keeps one
-        yield self._cache_lacks(blocks), f"to cache one request of {scenario.max_len:,} tokens"
+        pages = self.pool.request_pages(scenario.max_len) + release.measures  # 0.35 keeps one
+        yield self._cache_lacks(pages), f"to cache one request of {scenario.max_len:,} tokens"
         graphs = bool(settings.kv_cache_memory_bytes) or budgets_graphs(scenario)
         yield self._overrun(graphs), "of free memory for what vLLM asks for"
         # Graphs are captured with a state for each request, and the GPU sets their default number.

@@ -1,7 +1,7 @@
-"""How vLLM cuts a budget into blocks, and how many of them a request needs.
+"""How vLLM cuts a budget into pages, and how many of them a request needs.
 
-A page is one layer's share of a block. Layers that need their blocks for equally long form groups,
-all groups draw on one pool, and a block is as large as the largest group needs.
+Layers that need their pages for equally long form groups. All groups draw on one pool, whose
+pages are as large as the largest group needs.
 """
 
 import math
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from thresher.errors import ThresherError
 from thresher.integers import cdiv, round_up
-from thresher.models.blocks import Attention, Block, Latent, Recurrent
 from thresher.models.layers import granite_mamba
+from thresher.models.sublayers import Attention, Latent, Recurrent, Sublayer
 from thresher.planner.scenario import Scenario
 from thresher.planner.settings import FP8_DTYPES, PER_TOKEN_DTYPES, SPARSE_MLA_DTYPES
 from thresher.policy.rule import key_copy_bytes
@@ -28,10 +28,10 @@ class Lifetime(NamedTuple):
     recurrent: bool = False
 
 
-def packs_latents(scenario: Scenario, block: Latent) -> bool:
+def packs_latents(scenario: Scenario, sublayer: Latent) -> bool:
     """Whether the cache has FlashMLA's format: FP8 latents with scales, then 16-bit positions."""
     chosen = scenario.kv_dtype in FP8_DTYPES and not scenario.blackwell
-    return block.sparse and (chosen or scenario.kv_dtype == "fp8_ds_mla")
+    return sublayer.sparse and (chosen or scenario.kv_dtype == "fp8_ds_mla")
 
 
 def _element_bytes(scenario: Scenario) -> int:
@@ -39,15 +39,15 @@ def _element_bytes(scenario: Scenario) -> int:
     return scenario.dtype_bytes if kv_dtype == "auto" else 1 if kv_dtype in FP8_DTYPES else 2
 
 
-def _latent_bytes(scenario: Scenario, block: Latent) -> int:
+def _latent_bytes(scenario: Scenario, sublayer: Latent) -> int:
     kv_dtype = scenario.kv_dtype
-    if packs_latents(scenario, block):
-        return block.kv_rank + 4 * (block.kv_rank // 128) + 2 * block.rope_dim
-    if kv_dtype == "nvfp4_ds_mla" and block.sparse and scenario.release.measures:
-        return block.kv_rank // 2 + block.kv_rank // 16 + block.rope_dim
+    if packs_latents(scenario, sublayer):
+        return sublayer.kv_rank + 4 * (sublayer.kv_rank // 128) + 2 * sublayer.rope_dim
+    if kv_dtype == "nvfp4_ds_mla" and sublayer.sparse and scenario.release.measures:
+        return sublayer.kv_rank // 2 + sublayer.kv_rank // 16 + sublayer.rope_dim
     if kv_dtype in (*SPARSE_MLA_DTYPES, *PER_TOKEN_DTYPES, "nvfp4"):
         raise ThresherError(f"vLLM {scenario.release} has no {kv_dtype} cache for this model's MLA")
-    return block.latent_width * _element_bytes(scenario)
+    return sublayer.latent_width * _element_bytes(scenario)
 
 
 def _head_bytes(scenario: Scenario, head_dim: int) -> int:
@@ -62,56 +62,58 @@ def _head_bytes(scenario: Scenario, head_dim: int) -> int:
     return head_dim * _element_bytes(scenario)
 
 
-def _token_bytes(scenario: Scenario, block: Block) -> int:
-    """What a token adds to one rank's cache of a block."""
-    if isinstance(block, Attention):
-        return 2 * block.num_kv_heads * _head_bytes(scenario, block.head_dim)
-    if isinstance(block, Latent):
-        keys = block.indexer.head_dim if block.indexer else 0  # FP8, with a scale for each 128
-        return _latent_bytes(scenario, block) + keys + 4 * (keys // 128)
+def _token_bytes(scenario: Scenario, sublayer: Sublayer) -> int:
+    """What a token adds to one rank's cache of a sublayer."""
+    if isinstance(sublayer, Attention):
+        return 2 * sublayer.num_kv_heads * _head_bytes(scenario, sublayer.head_dim)
+    if isinstance(sublayer, Latent):
+        keys = (
+            sublayer.indexer.head_dim if sublayer.indexer else 0
+        )  # FP8, with a scale for each 128
+        return _latent_bytes(scenario, sublayer) + keys + 4 * (keys // 128)
     return 0
 
 
-def _key_copy_bytes(scenario: Scenario, block: Block) -> int:
-    """What a token adds to a page's padding, once the size of a block is chosen."""
-    if not scenario.copies_keys or not isinstance(block, Attention):
+def _key_copy_bytes(scenario: Scenario, sublayer: Sublayer) -> int:
+    """What a token adds to a page's padding, once the size of a page is chosen."""
+    if not scenario.copies_keys or not isinstance(sublayer, Attention):
         return 0
     if scenario.kv_dtype in FP8_DTYPES or scenario.settings.kv_offloading_size:
         raise ThresherError(
             "the int4 decode screen takes neither an FP8 cache nor offloading; "
             "pass --decode-screen exact"
         )
-    return block.num_kv_heads * key_copy_bytes(block.head_dim)
+    return sublayer.num_kv_heads * key_copy_bytes(sublayer.head_dim)
 
 
-def _state_bytes(scenario: Scenario, block: Recurrent) -> int:
-    conv = block.conv_width * (block.kernel - 1) * scenario.dtype_bytes
-    size = 4 if block.float32_state else scenario.dtype_bytes
-    return conv + block.width * block.state_dim * size
+def _state_bytes(scenario: Scenario, sublayer: Recurrent) -> int:
+    conv = sublayer.conv_width * (sublayer.kernel - 1) * scenario.dtype_bytes
+    size = 4 if sublayer.float32_state else scenario.dtype_bytes
+    return conv + sublayer.width * sublayer.state_dim * size
 
 
 def _keeps_all_states(scenario: Scenario) -> bool:
-    """Whether prefix caching keeps a Mamba state for every block of a request."""
+    """Whether prefix caching keeps a Mamba state for every page of a request."""
     supported = scenario.model.model_type in _MAMBA_CHUNKS and not scenario.release.measures
     return supported and scenario.prefix_caching
 
 
-def _block_size(scenario: Scenario, blocks: list[Block]) -> int:
-    """Tokens per block. In a hybrid, as many as make a page that holds a recurrent state."""
-    sparse = any(isinstance(block, Latent) and block.sparse for block in blocks)
+def _page_size(scenario: Scenario, sublayers: list[Sublayer]) -> int:
+    """Tokens per page. In a hybrid, as many as make a page that holds a recurrent state."""
+    sparse = any(isinstance(sublayer, Latent) and sublayer.sparse for sublayer in sublayers)
     step = 64 if sparse else 32 if scenario.blackwell and scenario.model.has(Latent) else 16
-    size = scenario.settings.block_size or max(scenario.release.block_size, step)
+    size = scenario.settings.block_size or max(scenario.release.page_size, step)
     if size % step and not scenario.release.first_engine:
         raise ThresherError(f"--block-size must be a multiple of {step} here; got {size}")
-    windows = [block.window for block in blocks if isinstance(block, Attention)]
+    windows = [sublayer.window for sublayer in sublayers if isinstance(sublayer, Attention)]
     if windows and all(windows) and scenario.release.number == (0, 26):
         return step  # it gives a window the kernel's smallest page
     if not scenario.hybrid:
         return size
-    recurrent = next((block for block in blocks if isinstance(block, Recurrent)), None)
+    recurrent = next((sublayer for sublayer in sublayers if isinstance(sublayer, Recurrent)), None)
     model, ranks = scenario.model, scenario.settings.tensor_parallel_size
     recurrent = recurrent or granite_mamba(model.fields).shard(ranks)
-    per_token = max(_token_bytes(scenario, block) for block in blocks)
+    per_token = max(_token_bytes(scenario, sublayer) for sublayer in sublayers)
     if _keeps_all_states(scenario):
         size = math.lcm(size, model.fields.optional(*_MAMBA_CHUNKS[model.model_type]))
     elif recurrent.delta and scenario.prefix_caching and scenario.release.measures:
@@ -122,14 +124,14 @@ def _block_size(scenario: Scenario, blocks: list[Block]) -> int:
 @dataclass(frozen=True)
 class Pool:
     scenario: Scenario
-    block_size: int
+    page_size: int
     groups: list[Lifetime]
-    block_bytes: list[int]  # by pipeline stage
+    page_bytes: list[int]  # by pipeline stage
     token_bytes: list[int]  # by pipeline stage, of the layers that keep tokens longest
 
-    def _group_blocks(self, group: Lifetime, length: int) -> int:
-        scenario, size = self.scenario, self.block_size
-        if group.window:  # which may start within a block
+    def _group_pages(self, group: Lifetime, length: int) -> int:
+        scenario, size = self.scenario, self.page_size
+        if group.window:  # which may start within a page
             return cdiv(min(group.window - 1 + scenario.tokens_in_flight, length), size) + 1
         if group.chunk:
             return cdiv(min(group.chunk + scenario.tokens_in_flight, length), size)
@@ -140,23 +142,25 @@ class Pool:
         # Prefix caching holds the state before the running one and, in 0.35, a checkpoint.
         return 1 + scenario.prefix_caching * (1 + scenario.release.measures)
 
-    def request_blocks(self, length: int) -> int:
-        return sum(self._group_blocks(group, length) for group in self.groups)
+    def request_pages(self, length: int) -> int:
+        return sum(self._group_pages(group, length) for group in self.groups)
 
 
 def make_pool(scenario: Scenario) -> Pool:
     per_token: dict[int, int] = {}
     by_lifetime: dict[Lifetime, list[int]] = defaultdict(list)
-    cached: list[Block] = []
-    for index, (block, *_) in enumerate(scenario.layers):
-        if isinstance(block, Attention | Latent | Recurrent):
-            local = (block.window, block.chunk) if isinstance(block, Attention) else (0, 0)
-            by_lifetime[Lifetime(*local, isinstance(block, Recurrent))].append(index)
-            per_token[index] = _token_bytes(scenario, block) + _key_copy_bytes(scenario, block)
-            cached.append(block)
+    cached: list[Sublayer] = []
+    for index, (sublayer, *_) in enumerate(scenario.layers):
+        if isinstance(sublayer, Attention | Latent | Recurrent):
+            local = (sublayer.window, sublayer.chunk) if isinstance(sublayer, Attention) else (0, 0)
+            by_lifetime[Lifetime(*local, isinstance(sublayer, Recurrent))].append(index)
+            per_token[index] = _token_bytes(scenario, sublayer) + _key_copy_bytes(
+                scenario, sublayer
+            )
+            cached.append(sublayer)
     if not any(per_token.values()):
         raise ThresherError(f"{scenario.model.name} without attention layers cannot be sized")
-    block_size = _block_size(scenario, cached)
+    page_size = _page_size(scenario, cached)
 
     counts = list(map(len, by_lifetime.values()))
     group_size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
@@ -169,10 +173,10 @@ def make_pool(scenario: Scenario) -> Pool:
     longest = by_lifetime.get(Lifetime()) or list(per_token)
     return Pool(
         scenario,
-        block_size,
+        page_size,
         [lifetime for lifetime, _ in groups],
         [
-            block_size * max(sum(page[i] for i in layers if i in stage) for _, layers in groups)
+            page_size * max(sum(page[i] for i in layers if i in stage) for _, layers in groups)
             for stage in scenario.stages
         ],
         [sum(per_token[i] for i in longest if i in stage) for stage in scenario.stages],

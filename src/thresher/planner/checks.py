@@ -1,7 +1,7 @@
 """Settings that vLLM refuses, whatever the memory."""
 
 from thresher.errors import ThresherError
-from thresher.models.blocks import Attention, Experts
+from thresher.models.sublayers import Attention, Experts
 from thresher.planner.scenario import Scenario
 
 
@@ -9,17 +9,17 @@ def _check_context_parallelism(scenario: Scenario, ranks: int, parts: int) -> No
     name = f"--decode-context-parallel-size {parts}"
     if ranks % parts:
         raise ThresherError(f"{name} must divide --tensor-parallel-size {ranks}")
-    for block in scenario.model.blocks():
-        if not isinstance(block, Attention):
+    for sublayer in scenario.model.sublayers():
+        if not isinstance(sublayer, Attention):
             continue
-        if block.window or block.chunk:
+        if sublayer.window or sublayer.chunk:
             raise ThresherError(f"{name} does not work with sliding-window or chunked layers")
-        if ranks < (fewest := parts * block.num_kv_heads):
+        if ranks < (fewest := parts * sublayer.num_kv_heads):
             raise ThresherError(
                 f"{name} needs --tensor-parallel-size {fewest} or more for "
-                f"{block.num_kv_heads} KV heads"
+                f"{sublayer.num_kv_heads} KV heads"
             )
-        if (group := block.num_q_heads // block.num_kv_heads) % parts:
+        if (group := sublayer.num_q_heads // sublayer.num_kv_heads) % parts:
             raise ThresherError(f"{name} must divide the {group} query heads of a KV head")
 
 

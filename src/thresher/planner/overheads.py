@@ -1,7 +1,7 @@
 """Memory that is neither weights nor activations: CUDA's own, the runner's, and the graphs."""
 
-from thresher.models.blocks import Attention, Experts, Latent
 from thresher.models.graphs import sizes
+from thresher.models.sublayers import Attention, Experts, Latent
 from thresher.planner.activations import CUBLAS_BYTES
 from thresher.planner.estimate import GIB, MIB, Estimate
 from thresher.planner.scenario import Scenario
@@ -39,9 +39,11 @@ def graphs(scenario: Scenario, layers: range) -> Estimate:
         return Estimate.exactly(0)
     decoding = min(mixed, scenario.batch_requests)
     outputs = [
-        block.q_width if isinstance(block, Attention) else block.num_q_heads * block.kv_rank
-        for block in scenario.blocks_of(layers)
-        if isinstance(block, Attention) or (isinstance(block, Latent) and not block.sparse)
+        sublayer.q_width
+        if isinstance(sublayer, Attention)
+        else sublayer.num_q_heads * sublayer.kv_rank
+        for sublayer in scenario.sublayers_of(layers)
+        if isinstance(sublayer, Attention) or (isinstance(sublayer, Latent) and not sublayer.sparse)
     ]
     partials = decoding * max(outputs, default=0) * 4 * _GRAPH_SPLITS * scenario.hopper
     states = mixed * 24 * scenario.model.hidden * scenario.dtype_bytes

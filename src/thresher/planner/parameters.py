@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from thresher.integers import round_up
 from thresher.models.architecture import Architecture
-from thresher.models.blocks import Block, Experts, Layer, Linear
 from thresher.models.quantization import MXFP4, WHOLE, Quantization, Scheme
+from thresher.models.sublayers import Experts, Layer, Linear, Sublayer
 from thresher.planner.scenario import Scenario
 
 # The models whose every pipeline stage has the embeddings and the head, and those before 0.35.
@@ -19,7 +19,7 @@ _ENDS_ONCE_EVERYWHERE = (
 )
 
 Sizes = tuple[int, ...]
-"""The bytes of each of a block's tensors."""
+"""The bytes of each of a sublayer's tensors."""
 
 
 class Packing(NamedTuple):
@@ -51,16 +51,16 @@ def _tensors(linear: Linear, scheme: Scheme | None, packing: Packing) -> Sizes:
     return tuple(copies * bits // 8 for bits in sizes)
 
 
-def _block_tensors(
-    quantization: Quantization, layer: int, block: Block, hidden: int, packing: Packing
+def _sublayer_tensors(
+    quantization: Quantization, layer: int, sublayer: Sublayer, hidden: int, packing: Packing
 ) -> Sizes:
-    linears, vectors = block.linears(hidden), hidden * packing.dtype_bytes  # the norm before it
-    if isinstance(block, Experts):
-        routed = block.routed(hidden)
-        vectors += block.bias * sum(linear.copies * linear.outputs * 4 for linear in routed)
+    linears, vectors = sublayer.linears(hidden), hidden * packing.dtype_bytes  # the norm before it
+    if isinstance(sublayer, Experts):
+        routed = sublayer.routed(hidden)
+        vectors += sublayer.bias * sum(linear.copies * linear.outputs * 4 for linear in routed)
         if scheme_of(quantization, layer, routed[0]) == MXFP4:
-            width, padded = map(round_up, (block.expert.width, hidden), packing.mxfp4_steps)
-            wider = replace(block, expert=replace(block.expert, width=width)).routed(padded)
+            width, padded = map(round_up, (sublayer.expert.width, hidden), packing.mxfp4_steps)
+            wider = replace(sublayer, expert=replace(sublayer.expert, width=width)).routed(padded)
             linears = [linear for linear in linears if linear not in routed] + wider
     matrices = (_tensors(one, scheme_of(quantization, layer, one), packing) for one in linears)
     return sum(matrices, (vectors,))
@@ -72,7 +72,7 @@ def _first_alike(model: Architecture, quantization: Quantization) -> list[int]:
     firsts: dict[object, int] = {}
     alike = []
     for index, layer in enumerate(model.layers):
-        linears = (linear for block in layer for linear in block.linears(model.hidden))
+        linears = (linear for sublayer in layer for linear in sublayer.linears(model.hidden))
         schemes = tuple(scheme_of(quantization, index, linear) for linear in linears)
         alike.append(firsts.setdefault((layer, schemes), index))
     return alike
@@ -87,10 +87,13 @@ def _inner_tensors(
 ) -> list[Sizes]:
     alike = _first_alike(model, quantization)[layers.start : layers.stop]
     sizes = {
-        i: [_block_tensors(quantization, i, block, model.hidden, packing) for block in shards[i]]
+        i: [
+            _sublayer_tensors(quantization, i, sublayer, model.hidden, packing)
+            for sublayer in shards[i]
+        ]
         for i in set(alike)
     }
-    return [block for i in alike for block in sizes[i]]
+    return [sublayer for i in alike for sublayer in sizes[i]]
 
 
 def _outer_tensors(
@@ -117,7 +120,7 @@ def stored_bytes(model: Architecture, quantization: Quantization, dtype_bytes: i
 
 
 def stage_tensors(scenario: Scenario, layers: range) -> list[Sizes]:
-    """The language model on one rank of a stage: the embeddings, each block, and the head."""
+    """The language model on one rank of a stage: the embeddings, each sublayer, and the head."""
     model, ranks = scenario.model, scenario.settings.tensor_parallel_size
     kinds = _ENDS_EVERYWHERE + _ENDS_ONCE_EVERYWHERE * (not scenario.release.measures)
     everywhere, last = model.model_type in kinds, layers.stop == len(model.layers)
@@ -138,7 +141,7 @@ def uneven_split(scenario: Scenario) -> str | None:
             # The experts' 4-bit kernels pad a slice, or make its groups smaller.
             if scheme is None or (scheme.bits < 8 and linear.copies > 1):
                 continue
-            group = scheme.block[1]
+            group = scheme.group[1]
             if linear.inputs != before.inputs and group != WHOLE and linear.inputs % group:
                 fix = "; --enable-expert-parallel keeps experts whole" * (linear.copies > 1)
                 return f"{scheme.name} groups of {group} do not divide {linear.inputs} inputs{fix}"

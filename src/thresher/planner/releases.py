@@ -35,7 +35,7 @@ class Release:
 
     @property
     def counts_request_tokens(self) -> bool:
-        """Logs as the cache's size what whole requests hold, not what one group's blocks do."""
+        """Logs as the cache's size what whole requests hold, not what one group's pages do."""
         return self.number >= (0, 21)
 
     @property
@@ -53,7 +53,7 @@ class Release:
         return 1.0 if self.measures else 0.92 if self.number >= (0, 20) else 0.9
 
     @property
-    def block_size(self) -> int:
+    def page_size(self) -> int:
         return 64 if self.measures else 16
 
 

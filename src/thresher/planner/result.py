@@ -1,4 +1,7 @@
-"""The planner's answer. Its fields are the keys of `thresher plan --json`."""
+"""The planner's answer. Its fields are the keys of `thresher plan --json`.
+
+Keys that say "block" follow vLLM's word for a page.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -17,7 +20,7 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
-    """Every figure is for one GPU, of the pipeline stage that limits the blocks."""
+    """Every figure is for one GPU, of the pipeline stage that limits the pages."""
 
     model: str
     architecture: str

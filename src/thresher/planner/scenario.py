@@ -10,9 +10,9 @@ from typing import Any, Self
 from thresher.errors import ThresherError
 from thresher.models import graphs
 from thresher.models.architecture import Architecture
-from thresher.models.blocks import Block, Experts, Layer, Recurrent
 from thresher.models.gpus import Gpu
 from thresher.models.quantization import Quantization
+from thresher.models.sublayers import Experts, Layer, Recurrent, Sublayer
 from thresher.models.vision import Tower
 from thresher.planner.estimate import GIB
 from thresher.planner.releases import Release
@@ -45,7 +45,7 @@ class Scenario:
 
     @property
     def copies_keys(self) -> bool:
-        """Whether pages also hold the 4-bit copy of their keys."""
+        """Whether pages also hold the key copy."""
         return self.policy is not None and self.policy.rule.copies_keys
 
     def _gpu_is(self, pattern: str) -> bool:
@@ -179,15 +179,15 @@ class Scenario:
         sizes = (each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages))
         return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
-    def _shard(self, block: Block) -> Block:
+    def _shard(self, sublayer: Sublayer) -> Sublayer:
         settings = self.settings
-        if isinstance(block, Experts):
-            return block.shard(
+        if isinstance(sublayer, Experts):
+            return sublayer.shard(
                 settings.tensor_parallel_size,
                 settings.data_parallel_size,
                 settings.enable_expert_parallel,
             )
-        return block.shard(settings.tensor_parallel_size)
+        return sublayer.shard(settings.tensor_parallel_size)
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -195,7 +195,7 @@ class Scenario:
         shards = {id(layer): tuple(map(self._shard, layer)) for layer in self.model.distinct_layers}
         return [shards[id(layer)] for layer in self.model.layers]
 
-    def blocks_of(self, layers: range) -> list[Block]:
-        """One rank's share of each different block of these layers."""
+    def sublayers_of(self, layers: range) -> list[Sublayer]:
+        """One rank's share of each different sublayer of these layers."""
         distinct = {id(self.layers[index]): self.layers[index] for index in layers}
-        return [block for layer in distinct.values() for block in layer]
+        return [sublayer for layer in distinct.values() for sublayer in layer]

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from thresher.models.blocks import Attention, Latent
+from thresher.models.sublayers import Attention, Latent
 from thresher.planner import advice
 from thresher.planner.budget import Outcome, budgets_graphs
 from thresher.planner.estimate import Estimate, gib
-from thresher.planner.offloading import cpu_blocks
+from thresher.planner.offloading import cpu_pages
 from thresher.planner.parameters import uneven_split
 from thresher.planner.releases import CHECKED
 from thresher.planner.result import Layout, MemoryPlan
@@ -49,8 +49,8 @@ def _layout(outcome: Outcome, serve: Sequence[str]) -> Layout:
 
 def _kv_copies(scenario: Scenario) -> int:
     """On how many tensor-parallel ranks the same keys are cached."""
-    blocks = [block for block in scenario.model.blocks() if isinstance(block, Attention | Latent)]
-    heads = blocks[0].num_kv_heads if isinstance(blocks[0], Attention) else 1
+    first = next(s for s in scenario.model.sublayers() if isinstance(s, Attention | Latent))
+    heads = first.num_kv_heads if isinstance(first, Attention) else 1
     settings = scenario.settings
     return max(settings.tensor_parallel_size // (heads * settings.decode_context_parallel_size), 1)
 
@@ -87,17 +87,17 @@ def _notes(outcome: Outcome, longest: Estimate, layouts: list[Outcome] | None) -
 
 def _capacity(outcome: Outcome, budget: int) -> dict[str, int | float]:
     """The figures that follow from a budget."""
-    scenario, pool, blocks = outcome.scenario, outcome.pool, outcome.blocks_in(budget)
-    concurrency = blocks / pool.request_blocks(scenario.max_len)
+    scenario, pool, pages = outcome.scenario, outcome.pool, outcome.pages_in(budget)
+    concurrency = pages / pool.request_pages(scenario.max_len)
     request_tokens = int(concurrency * scenario.max_len)
-    block_span = pool.block_size * scenario.settings.decode_context_parallel_size
-    block_tokens = blocks // len(pool.groups) * block_span
+    page_span = pool.page_size * scenario.settings.decode_context_parallel_size
+    page_tokens = pages // len(pool.groups) * page_span
     return {
         "kv_cache_bytes": max(budget, 0),
-        "gpu_blocks": blocks,
-        "kv_tokens": request_tokens if scenario.release.counts_request_tokens else block_tokens,
+        "gpu_blocks": pages,
+        "kv_tokens": request_tokens if scenario.release.counts_request_tokens else page_tokens,
         "request_tokens": request_tokens,
-        "block_tokens": block_tokens,
+        "block_tokens": page_tokens,
         "max_concurrency": concurrency,
     }
 
@@ -136,10 +136,10 @@ def summarize(
         graphs_in_budget=budgets_graphs(scenario),
         kv_bytes_per_token=outcome.pool.token_bytes[outcome.tightest],
         kv_copies=_kv_copies(scenario),
-        block_size=outcome.pool.block_size,
-        block_bytes=outcome.block_bytes,
-        blocks_per_request=outcome.pool.request_blocks(scenario.max_len),
-        cpu_blocks=cpu_blocks(outcome),
+        block_size=outcome.pool.page_size,
+        block_bytes=outcome.page_bytes,
+        blocks_per_request=outcome.pool.request_pages(scenario.max_len),
+        cpu_blocks=cpu_pages(outcome),
         ranges={name: (low, high) for name, (_, low, high) in figures.items() if low != high},
         layouts=None if layouts is None else [_layout(layout, serve) for layout in layouts],
         command=_command(scenario, serve),

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from thresher.models.blocks import Attention, Block, Latent
+from thresher.models.sublayers import Attention, Latent, Sublayer
 from thresher.planner.allocator import Allocator
 from thresher.planner.cache import packs_latents
 from thresher.planner.estimate import MIB, Estimate
@@ -25,36 +25,38 @@ class _Table(NamedTuple):
     purpose: str = ""
 
 
-def _tables(scenario: Scenario, block: Block) -> list[_Table]:
+def _tables(scenario: Scenario, sublayer: Sublayer) -> list[_Table]:
     model, rope, kind = scenario.model, scenario.model.rope, scenario.model.model_type
     size, scaled = 4 if kind == "gpt_oss" else scenario.dtype_bytes, rope.kind == "yarn"
-    if isinstance(block, Latent):
-        table = _Table(rope.rows * block.rope_dim, size, scaled)
-        apart = block.indexer and not model.fields.flag("indexer_rope_interleave")
+    if isinstance(sublayer, Latent):
+        table = _Table(rope.rows * sublayer.rope_dim, size, scaled)
+        apart = sublayer.indexer and not model.fields.flag("indexer_rope_interleave")
         return [table, table._replace(purpose="indexer")] if apart else [table]
     unrotated = kind == "granitemoehybrid" and model.fields.get("position_embedding_type") != "rope"
-    if not isinstance(block, Attention) or unrotated or kind in ("opt", "nemotron_h"):
+    if not isinstance(sublayer, Attention) or unrotated or kind in ("opt", "nemotron_h"):
         return []
-    width = model.fields.optional("rotary_dim", int(block.head_dim * rope.rotated_share))
-    if block.window and (kind == "gemma3_text" or (kind == "olmo3" and scaled)):
+    width = model.fields.optional("rotary_dim", int(sublayer.head_dim * rope.rotated_share))
+    if sublayer.window and (kind == "gemma3_text" or (kind == "olmo3" and scaled)):
         return [_Table(rope.positions * width, size, purpose="window")]
     return [_Table(rope.rows * width, size, scaled)]
 
 
 def _in_order(scenario: Scenario, layers: range, tensors: list[Sizes]) -> Iterator[int | _Table]:
     """A table is made after the matrices of the first layer that needs it."""
-    tables = {id(block): _tables(scenario, block) for block in scenario.blocks_of(layers)}
-    blocks = chain([None], *scenario.layers[layers.start : layers.stop], [None])
+    tables = {
+        id(sublayer): _tables(scenario, sublayer) for sublayer in scenario.sublayers_of(layers)
+    }
+    sublayers = chain([None], *scenario.layers[layers.start : layers.stop], [None])
     made: list[_Table] = []
-    for block, sizes in zip(blocks, tensors, strict=True):
-        new = [table for table in tables.pop(id(block), ()) if table not in made]
+    for sublayer, sizes in zip(sublayers, tensors, strict=True):
+        new = [table for table in tables.pop(id(sublayer), ()) if table not in made]
         made += new
         yield from sizes
         yield from new
 
 
 def _make_table(allocator: Allocator, table: _Table) -> None:
-    """It is joined from angles, cosines and sines in float32, whose blocks later tensors take."""
+    """It is joined from angles, cosines and sines in float32, whose spans later tensors take."""
     halves = [allocator.take(2 * table.values) for _ in range(3 + table.scaled)]
     joined = allocator.take(4 * table.values)
     for half in halves:
@@ -75,24 +77,24 @@ def _allocated(*items: int | _Table) -> int:
     return allocator.allocated
 
 
-def sparse_workspace(scenario: Scenario, block: Block) -> int:
+def sparse_workspace(scenario: Scenario, sublayer: Sublayer) -> int:
     """FlashMLA's, for queries and for the latents of long prompts once they are unpacked."""
-    if not (isinstance(block, Latent) and packs_latents(scenario, block)):
+    if not (isinstance(sublayer, Latent) and packs_latents(scenario, sublayer)):
         return 0
-    rows = scenario.batch_tokens * block.num_q_heads + scenario.sparse_prefill_tokens
-    return rows * block.latent_width * 2
+    rows = scenario.batch_tokens * sublayer.num_q_heads + scenario.sparse_prefill_tokens
+    return rows * sublayer.latent_width * 2
 
 
 def _mla_buffers(scenario: Scenario, layers: range) -> int:
     """Decode multiplies by the up projection, so a quantized one is kept unquantized as well."""
-    block = scenario.layers[layers.start][0]
-    if not isinstance(block, Latent):
+    sublayer = scenario.layers[layers.start][0]
+    if not isinstance(sublayer, Latent):
         return 0
-    linear = block.up_projection
+    linear = sublayer.up_projection
     copies = sum(scheme_of(scenario.quantization, layer, linear) is not None for layer in layers)
-    choices = scenario.batch_tokens * scenario.model.fields.optional("index_topk") * block.sparse
+    choices = scenario.batch_tokens * scenario.model.fields.optional("index_topk") * sublayer.sparse
     unpacked = copies * linear.outputs * linear.inputs * scenario.dtype_bytes
-    return unpacked + _allocated(4 * choices, sparse_workspace(scenario, block))
+    return unpacked + _allocated(4 * choices, sparse_workspace(scenario, sublayer))
 
 
 def loaded(scenario: Scenario, layers: range) -> Estimate:

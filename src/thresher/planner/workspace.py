@@ -1,6 +1,6 @@
 """The workspace that Thresher's vLLM backend reserves."""
 
-from thresher.models.blocks import Attention
+from thresher.models.sublayers import Attention
 from thresher.planner.estimate import Estimate
 from thresher.planner.scenario import Scenario
 from thresher.policy.routing import Routing

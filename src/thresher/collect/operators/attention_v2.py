@@ -21,8 +21,8 @@ from thresher.collect.operators.workload import DEVICE
 def allocate(config: VllmConfig, tokens: int) -> Caches:
     layers = config.compilation_config.static_forward_context
     needs = get_kv_cache_layer_configs(config)
-    block_size = next(iter(needs.values())).spec.block_size
-    config.cache_config.num_gpu_blocks_override = tokens // block_size
+    page_size = next(iter(needs.values())).spec.block_size
+    config.cache_config.num_gpu_blocks_override = tokens // page_size
     layouts = get_supported_kv_cache_layouts(get_current_attn_backends(config))
     resolve_kv_cache_layout(config, [[layout.name for layout in layouts]], needs.values())
     (plan,) = get_kv_cache_configs(

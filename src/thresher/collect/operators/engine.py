@@ -21,10 +21,10 @@ from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_man
 
 from thresher.collect.operators.values import fill_weights
 from thresher.collect.operators.workload import DEVICE
-from thresher.collect.shapes import FP8, FP8_BLOCK, FP8_BLOCK_SIZE, MXFP4
+from thresher.collect.shapes import FP8, FP8_BLOCK, FP8_GROUP, MXFP4
 from thresher.integers import round_up
 
-BLOCK_SIZE = 64
+PAGE_SIZE = 64
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 """Stands for the model where a layer takes its sizes as arguments."""
 
@@ -34,7 +34,7 @@ COMPILATION = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "fast_moe_cold_s
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 QUANTIZATIONS: dict[str, dict[str, Any]] = {
     FP8: _FP8,
-    FP8_BLOCK: _FP8 | {"weight_block_size": [FP8_BLOCK_SIZE] * 2},
+    FP8_BLOCK: _FP8 | {"weight_block_size": [FP8_GROUP] * 2},
     MXFP4: {"quant_method": "gpt_oss_mxfp4"},
 }
 
@@ -56,7 +56,7 @@ def _configure(document: dict[str, Any], **arguments: Any) -> VllmConfig:
             trust_remote_code=False,
             skip_tokenizer_init=True,
             dtype="bfloat16",
-            block_size=BLOCK_SIZE,
+            block_size=PAGE_SIZE,
             enable_prefix_caching=False,
             compilation_config=dict(COMPILATION),
             **arguments,

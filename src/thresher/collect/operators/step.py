@@ -15,7 +15,7 @@ from thresher.collect.operators.workload import DEVICE
 from thresher.collect.tables import Row
 from thresher.integers import cdiv, round_up
 
-LARGEST_BLOCK = 256
+LARGEST_PAGE = 256
 
 
 class Caches(NamedTuple):
@@ -46,8 +46,8 @@ def step(config: VllmConfig, key: Row, allocate: Allocate) -> Iterator[torch.Ten
     """Inside, the layers can be called on the case's new tokens, whose positions it yields."""
     requests, new, length = key["batch_size"], key["isl"], key["isl"] + key["step"]
     longest = config.model_config.max_model_len
-    # vLLM insists on room for one request of the longest length, and keeps a null block.
-    room = max(requests * round_up(length, LARGEST_BLOCK), longest + LARGEST_BLOCK) + LARGEST_BLOCK
+    # vLLM insists on room for one request of the longest length, and keeps a null page.
+    room = max(requests * round_up(length, LARGEST_PAGE), longest + LARGEST_PAGE) + LARGEST_PAGE
     plan, groups, (page_size,) = allocate(config, room)
     for layer in config.compilation_config.static_forward_context.values():
         fill_cache(layer.kv_cache)

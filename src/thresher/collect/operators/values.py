@@ -24,12 +24,12 @@ def _pool() -> Tensor:
     return torch.from_numpy(np.random.default_rng(0).standard_normal(PERIOD, np.float32)).to(DEVICE)
 
 
-def _tile(target: Tensor, block: Tensor) -> Tensor:
-    """Repeats `block` through `target`, in memory order and without a copy of that size."""
+def _tile(target: Tensor, pattern: Tensor) -> Tensor:
+    """Repeats `pattern` through `target`, in memory order and without a copy of that size."""
     flat = target.permute(np.argsort(target.stride())[::-1].tolist()).view(-1)
-    whole = len(flat) - len(flat) % len(block)
-    flat[:whole].view(-1, len(block)).copy_(block)
-    flat[whole:].copy_(block[: len(flat) - whole])
+    whole = len(flat) - len(flat) % len(pattern)
+    flat[:whole].view(-1, len(pattern)).copy_(pattern)
+    flat[whole:].copy_(pattern[: len(flat) - whole])
     return target
 
 

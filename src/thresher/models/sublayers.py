@@ -1,4 +1,4 @@
-"""The blocks that decoder layers are made of, and the share of each that one GPU holds."""
+"""The sublayers that decoder layers are made of, and the share of each that one GPU holds."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -200,5 +200,5 @@ class Experts:
         return [router, *self.routed(hidden), *(self.shared.linears(hidden) if self.shared else ())]
 
 
-Block = Attention | Latent | Recurrent | Mlp | Experts
-Layer = tuple[Block, ...]
+Sublayer = Attention | Latent | Recurrent | Mlp | Experts
+Layer = tuple[Sublayer, ...]
