@@ -45,16 +45,3 @@ def named(source: object) -> Iterator[None]:
         yield
     except ThresherError as error:
         raise ThresherError(f"{source}: {error}") from None
-
-
-@contextmanager
-def reading(source: object) -> Iterator[None]:
-    """Names `source` in whatever goes wrong while a document from it is taken apart."""
-    try:
-        yield
-    except ThresherError as error:
-        raise ThresherError(f"{source}: {error}") from None
-    except KeyError as error:
-        raise ThresherError(f"{source}: the field {error} is missing") from None
-    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
-        raise ThresherError(f"{source} is damaged: {error}") from None

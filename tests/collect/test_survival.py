@@ -204,6 +204,11 @@ def test_nothing_that_exists_is_overwritten(thresher):
         ('"version": 1', '"version": 2', "reads version 1"),
         ('"outcome": {', '"outcome": ', "line 2 of"),
         ('"latency": ', '"other": ', "line 2 of"),
+        ('"latency": ', '"latency": "slow", "other": ', "latency"),
+        ('"case": "gemm', '"case": "other', "no earlier line plans"),
+        ('"k": ', '"other": ', "'k' is missing"),
+        ('"sm_version": ', '"other": ', "sm_version"),
+        ('"vllm": ', '"other": ', "'vllm' is missing"),
         ('"table": "gemm"', '"table": "other"', "line 1 of"),
     ],
 )

@@ -9,20 +9,21 @@ import pytest
 from thresher.planner import EngineSettings, plan
 
 MIB, GIB = 1 << 20, 1 << 30
-CASES = Path(os.environ.get("THRESHER_TEST_CASES", Path(__file__).parents[3] / "shared/cases"))
+_CASES = os.environ.get("THRESHER_TEST_CASES")
+CASES = Path(_CASES or os.devnull)
 needs_cases = pytest.mark.skipif(
-    not CASES.is_dir(), reason="needs public configs and logs in THRESHER_TEST_CASES"
+    not _CASES, reason="set THRESHER_TEST_CASES to a folder of public configs and logs"
 )
 RECORDS = Path(os.environ.get("THRESHER_TEST_STARTS", Path(__file__).with_name("starts.json")))
 STARTS = {start["name"]: start for start in json.loads(RECORDS.read_text())["starts"]}
 OF_EACH_ARCHITECTURE = list(
     {start["config"]["architectures"][0]: name for name, start in reversed(STARTS.items())}.values()
 )
-PUBLIC_CONFIGS = sorted(CASES.glob("configs/*.json"))
+PUBLIC_CONFIGS = sorted(CASES.glob("configs/*.json")) if _CASES else []
 
 
 def public_records(name):
-    return json.loads((CASES / name).read_text()) if CASES.is_dir() else []
+    return json.loads((CASES / name).read_text()) if _CASES else []
 
 
 def dense(layers, hidden, heads, kv_heads, width, vocab=32000, family="Llama", **more):

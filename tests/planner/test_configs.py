@@ -22,6 +22,7 @@ from thresher import ThresherError
 from thresher.models.architecture import read_architecture
 from thresher.models.config import ModelConfig
 from thresher.models.families import FAMILIES
+from thresher.models.fields import Fields
 from thresher.models.quantization import read_quantization
 
 SMALL = dense(4, 512, 8, 2, 1024, 4096)
@@ -56,17 +57,80 @@ def test_a_file_with_a_bom_crlf_and_nulls_gives_the_same_plan(planned, tmp_path)
     assert figures(plan_with(path)) == figures(planned(LLAMA_8B))
 
 
+def places(part):
+    """Each (container, key) of a document, nested ones too. Of a list, only its first entry."""
+    for key in sorted(part) if isinstance(part, dict) else range(len(part[:1])):
+        yield part, key
+        if isinstance(part[key], dict | list):
+            yield from places(part[key])
+
+
+def damaged(config):
+    config = json.loads(json.dumps(config))
+    for part, key in [*places(config)]:
+        sound = part[key]
+        for part[key] in None, -1, 0, "8", [], [[]], {"a": 1}, 1.5, True, 1e30:
+            yield config
+        part[key] = sound
+
+
+QUANTIZED = [name for name, config in CONFIGS.items() if "quantization_config" in config]
+
+
+@pytest.mark.parametrize("name", dict.fromkeys(OF_EACH_ARCHITECTURE + QUANTIZED))
+def test_any_damaged_field_is_read_or_refused_in_one_line(name):
+    refused = 0
+    for config in damaged(CONFIGS[name]):
+        try:
+            read_architecture(ModelConfig(name, config))
+            read_quantization(Fields(config).part("quantization_config").values)
+        except ThresherError as error:
+            assert "\n" not in str(error)
+            refused += 1
+    assert refused > 50
+
+
 @given(st.data())
 def test_a_damaged_field_is_refused_or_harmless_and_never_a_traceback(planned, data):
     config = json.loads(json.dumps(CONFIGS[data.draw(st.sampled_from(sorted(CONFIGS)))]))
-    parts = [config, *(part for part in config.values() if isinstance(part, dict))]
-    part = data.draw(st.sampled_from(parts))
-    name = data.draw(st.sampled_from(sorted(part)))
+    part, name = data.draw(st.sampled_from([*places(config)]))
     part[name] = data.draw(st.sampled_from([None, -1, "8", [], {"a": 1}, 1.5, True, 1e30]))
     try:
         assert planned(config).weights_bytes > 0
     except ThresherError as error:
         assert "\n" not in str(error)
+
+
+def test_a_fault_of_our_own_is_not_blamed_on_the_config(planned, monkeypatch):
+    monkeypatch.setattr("thresher.models.architecture.read_rope", lambda fields: fields.typo)
+    with pytest.raises(AttributeError, match="typo"):
+        planned(SMALL)
+
+
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 65536}
+
+
+@pytest.mark.parametrize(
+    ("config", "longest"),
+    [
+        ({"max_position_embeddings": 65536, "rope_scaling": YARN}, 131072),
+        ({"max_position_embeddings": 131072, "rope_parameters": YARN}, 131072),
+        ({"max_position_embeddings": 163840, "rope_scaling": YARN}, 163840),
+        ({"max_position_embeddings": 4096, "rope_scaling": {"type": "linear", "factor": 4}}, 16384),
+        ({"max_position_embeddings": 8192, "rope_scaling": YARN | {"rope_type": "llama3"}}, 8192),
+        ({"max_position_embeddings": 8192, "rope_scaling": YARN, "model_type": "gemma3"}, 8192),
+        ({"max_position_embeddings": 8192, "model_max_length": 131072}, 131072),
+        ({"n_positions": 1024}, 1024),
+    ],
+)
+def test_a_models_longest_length_counts_its_rope_scaling(config, longest):
+    assert ModelConfig("model", config).max_len == longest
+
+
+@pytest.mark.parametrize("scheme", ["FP8", "fp8", {"num_bits": 8, "type": "float"}])
+def test_the_caches_scheme_is_a_word_or_an_object(planned, scheme):
+    quantized = {"quantization_config": {"quant_algo": "FP8", "kv_cache_scheme": scheme}}
+    assert planned(dense(2, 256, 4, 2, 512) | quantized).kv_bytes_per_token == 512
 
 
 @pytest.mark.parametrize(
@@ -208,7 +272,7 @@ def test_a_real_checkpoint_agrees_with_its_config(planned, model_folder):
     assert result.weights_bytes == pytest.approx(alone.weights_bytes, rel=0.005)
 
 
-@pytest.mark.parametrize("fault", ["pointer", "cut", "shard", "index"])
+@pytest.mark.parametrize("fault", ["pointer", "cut", "list", "offsets", "shard", "index"])
 def test_an_incomplete_download_is_noted_and_the_config_decides(planned, tmp_path, fault):
     path = save(tmp_path, SMALL) / "model.safetensors"
     write_header(path, {"w": ("BF16", GIB)})
@@ -216,6 +280,10 @@ def test_an_incomplete_download_is_noted_and_the_config_decides(planned, tmp_pat
         path.write_text("version 1\noid sha256:0\n")
     elif fault == "cut":
         path.write_bytes(path.read_bytes()[:20])
+    elif fault == "list":
+        path.write_bytes((2).to_bytes(8, "little") + b"[]")
+    elif fault == "offsets":
+        path.write_bytes(path.read_bytes().replace(b"[0, ", b'["",'))
     elif fault == "shard":
         path.rename(tmp_path / "model-00001-of-00002.safetensors")
     else:

@@ -1,8 +1,10 @@
 """Reads tables in either of aiconfigurator's layouts: ours, or its own."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow.csv
 import pyarrow.parquet
@@ -10,15 +12,11 @@ import yaml
 from packaging.version import InvalidVersion, Version
 
 from thresher.collect.export import COLUMNS_VERSION
-from thresher.collect.tables import SPREAD, TABLES, WORK, Row, Table
+from thresher.collect.tables import SPREAD, TABLES, WORDS, WORK, Row, Table
 from thresher.errors import ThresherError, first_line
 from thresher.files import read_text
-from thresher.validation import number, reading
-
-WORDS = (
-    *("gemm_dtype", "moe_dtype", "attn_dtype", "kv_cache_dtype", "mla_dtype", "gemm_type"),
-    *("distribution", "architecture", "model"),
-)
+from thresher.models.fields import Fields
+from thresher.validation import named, number
 
 
 @dataclass(frozen=True)
@@ -68,12 +66,22 @@ def _system_file(path: Path) -> Path:
     return found[0]
 
 
-def _limits(gpu: Row) -> Limits:
-    """float() since YAML reads 4.8e12 as a string. Without FP8 units, vLLM computes in 16 bits."""
-    bf16 = gpu.get("bfloat16_tc_flops") or gpu["float16_tc_flops"]
-    rates = bf16, gpu.get("fp8_tc_flops") or bf16, gpu["mem_bw"]
-    bf16, fp8, memory = (number(float(rate), "each rate under gpu", 1) for rate in rates)
-    return Limits(bf16, fp8, memory, number(float(gpu.get("l2_capacity", 0)), "l2_capacity"))
+def _rate(gpu: Fields, *names: str, low: float = 1) -> float:
+    """The first of these that is set. YAML reads 4.8e12 as a string."""
+    name = next(filter(gpu.get, names), names[0])
+    value = gpu.require(name, float | str)
+    with suppress(ValueError):
+        value = float(value)
+    return number(value, name, low)
+
+
+def _limits(gpu: Fields) -> Limits:
+    """Without FP8 units, vLLM computes in 16 bits."""
+    bf16 = "bfloat16_tc_flops", "float16_tc_flops"
+    l2_bytes = _rate(gpu, "l2_capacity", low=0) if gpu.get("l2_capacity") else 0
+    return Limits(
+        _rate(gpu, *bf16), _rate(gpu, "fp8_tc_flops", *bf16), _rate(gpu, "mem_bw"), l2_bytes
+    )
 
 
 def _age(path: Path) -> tuple[Version, bool]:
@@ -86,18 +94,22 @@ def _age(path: Path) -> tuple[Version, bool]:
 def _checked(cells: Row, table: Table) -> Row:
     row = {name: cell.strip() if isinstance(cell, str) else cell for name, cell in cells.items()}
     row.setdefault("window_size", 0)  # older tables have none
+    ours = WORK + SPREAD if "thresher_format" in row else ()
+    for column in (*table.columns, "latency", *ours):
+        if column not in row:
+            raise ThresherError(f"the column {column!r} is missing")
     for column in table.columns:
         if column not in WORDS:
             number(row[column], column, column == table.axes[-1])
         elif column not in ("architecture", "model"):
-            word = row[column].lower()
+            word = Fields(row).require(column, str).lower()
             row[column] = "bfloat16" if word == "float16" else word
     if not number(row["latency"], "latency"):
         raise ThresherError("latency must be above 0")
-    if "thresher_format" in row:
+    if ours:
         if row["thresher_format"] != COLUMNS_VERSION:
             raise ThresherError(f"this Thresher reads thresher_format {COLUMNS_VERSION} only")
-        for column in WORK + SPREAD:
+        for column in ours:
             number(row[column], column, column == "bytes")
     return row
 
@@ -123,16 +135,17 @@ def _rows(path: Path, table: Table) -> Iterator[Row]:
         if len(cells) == 1:
             raise ThresherError(f"{path} has one column; its cells must be separated by commas")
         if any(cells.values()):
-            with reading(f"row {place} of {path}"):
+            with named(f"row {place} of {path}"):
                 yield _checked(cells, table)
 
 
 def read_collection(path: Path) -> Collection:
     """`path` is a system file, or a folder with one. Each table is that of the newest vLLM."""
     system = _system_file(path)
-    document = _document(system)
-    with reading(system):
-        data, limits = system.parent / document["data_dir"], _limits(document["gpu"])
+    document = Fields(_document(system))
+    with named(system):
+        data = system.parent / document.require("data_dir", str)
+        limits = _limits(Fields(document.require("gpu", dict[str, Any])))
     tables, files = {}, [system]
     for table in TABLES.values():
         stem = f"vllm/*/{table.name}_perf"

@@ -8,18 +8,73 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 from thresher.collect.machine import Machine
-from thresher.collect.tables import MEASURED, Case, Row
+from thresher.collect.tables import TABLES, WORDS, Case, Row
 from thresher.errors import ThresherError
-from thresher.validation import reading
+from thresher.models.fields import Fields
+from thresher.validation import convert, named
 
 NAME, FORMAT, VERSION = "journal.jsonl", "thresher-collection", 1
-FAILURE = "cause", "message"
 STATES = "measured", "failed", "pending"
+
+
+@dataclass
+class _Heading:
+    """What every version's line of planned cases starts with."""
+
+    format: str
+    version: int
+
+
+@dataclass
+class _Planned:
+    machine: Machine
+    cases: list[Case]
+
+
+@dataclass
+class _Run:
+    case: str
+    outcome: Row
+
+
+@dataclass
+class _Failure:
+    cause: str
+    message: str
+
+
+@dataclass
+class _Measurement:
+    kernel_source: str
+    latency: float
+    latency_p10: float
+    latency_p90: float
+    samples: int
+    bf16_flops: float
+    fp8_flops: float
+    bytes: float
+
+
+def _parsed(line: bytes) -> Row:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ThresherError(f"not valid JSON: {error}") from None
+    return convert(entry, dict[str, Any])
+
+
+def _checked(case: Case) -> Case:
+    if case.table not in TABLES:
+        raise ThresherError(f"there is no table {case.table!r}")
+    for column in TABLES[case.table].columns:
+        Fields(case.key).require(column, str if column in WORDS else float)
+    return case
 
 
 class Journal:
@@ -32,19 +87,23 @@ class Journal:
         *lines, _unfinished = content.split(b"\n")
         for number, line in enumerate(lines, 1):
             if line.strip():
-                with reading(f"line {number} of {path}"):
-                    self._apply(json.loads(line))
+                with named(f"line {number} of {path}"):
+                    self._apply(_parsed(line))
 
     def _apply(self, entry: Row) -> None:
         if "case" in entry:
-            outcome = entry["outcome"]
-            columns = FAILURE if "cause" in outcome else MEASURED
-            self.outcomes[str(self.cases[entry["case"]])] = {c: outcome[c] for c in columns}
+            run = convert(entry, _Run)
+            if run.case not in self.cases:
+                raise ThresherError(f"no earlier line plans the case {run.case!r}")
+            kind: type = _Failure if "cause" in run.outcome else _Measurement
+            self.outcomes[run.case] = asdict(convert(run.outcome, kind))
             return
-        if (entry["format"], entry["version"]) != (FORMAT, VERSION):
+        if convert(entry, _Heading) != _Heading(FORMAT, VERSION):
             raise ThresherError(f"this Thresher reads version {VERSION} of {FORMAT} only")
-        self.machine = Machine(**entry["machine"])
-        self.cases |= {str(case): case for case in (Case(**fields) for fields in entry["cases"])}
+        planned = convert(entry, _Planned)
+        Fields(planned.machine.versions).require("vllm", str)
+        self.machine = planned.machine
+        self.cases |= {str(case): case for case in map(_checked, planned.cases)}
 
     def _append(self, entry: Row) -> None:
         assert self._file

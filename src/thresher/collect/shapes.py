@@ -8,7 +8,8 @@ from thresher.collect.tables import Case, Row
 from thresher.errors import ThresherError
 from thresher.integers import round_up
 from thresher.models.config import ModelConfig
-from thresher.validation import reading
+from thresher.models.fields import Fields
+from thresher.validation import named
 
 BF16, FP8, FP8_BLOCK, MXFP4 = "bfloat16", "fp8", "fp8_block", "w4a16_mxfp4"
 FP8_GROUP = 128
@@ -57,14 +58,15 @@ def linears(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Cas
         q, kv, head_dim = _heads(config, tp).values()
         gates = q if config.text.get("attn_output_gate") else 0
         sizes += [((q + gates + 2 * kv) * head_dim, hidden), (hidden, q * head_dim)]
-    text, count = config.text, _expert_count(config)
+    text, count = Fields(config.text), _expert_count(config)
+    has_dense = not count or text.optional("first_k_dense_replace")
     widths = [
-        text.get("intermediate_size") if not count or text.get("first_k_dense_replace") else 0,
-        text.get("shared_expert_intermediate_size"),
-        (text.get("n_shared_experts") or 0) * (text.get("moe_intermediate_size") or 0),
+        text.optional("intermediate_size") if has_dense else 0,
+        text.optional("shared_expert_intermediate_size"),
+        text.optional("n_shared_experts") * text.optional("moe_intermediate_size"),
     ]
     for width in filter(None, widths):
-        width = _split(int(width), tp, "MLP channels")
+        width = _split(width, tp, "MLP channels")
         sizes += [(2 * width, hidden), (hidden, width)]
     yield from gemms(sizes, dtypes)
     head = round_up(config.size("vocab_size"), 64) // tp
@@ -113,9 +115,10 @@ def modules(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Cas
     needed += ["q_lora_rank", "index_topk", "index_n_heads", "index_head_dim"] * (kind == "dsa")
     document = {"q_lora_rank": None} | config.text | {size: config.size(size) for size in needed}
     document.pop("quantization_config", None)  # a column says it, and it can run to megabytes
-    architecture, *_ = (config.document | config.text).get("architectures") or [config.name]
+    listed = Fields(config.document | config.text).read("architectures", list[str])
+    architecture, *_ = listed or [config.name]
     name = Path(config.name).resolve().name if Path(config.name).is_dir() else config.name
-    shape = {"model": name, "architecture": str(architecture), "mla_dtype": BF16}
+    shape = {"model": name, "architecture": architecture, "mla_dtype": BF16}
     heads = _split(config.size("num_attention_heads"), tp, "heads")
     for phase, kv_dtype in product(PHASES, KV_DTYPES):
         key: Row = {"num_heads": heads, "kv_cache_dtype": kv_dtype}
@@ -129,9 +132,9 @@ def modules(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Cas
 
 def of_model(config: ModelConfig, tp: int) -> list[Case]:
     """Every operator, in bfloat16 and in the checkpoint's own FP8 or MXFP4."""
-    with reading(f"the config.json of {config.name}"):
-        stored = config.document.get("quantization_config") or {}
-        method, dense = str(stored.get("quant_method")).lower(), [BF16]
+    with named(f"the config.json of {config.name}"):
+        stored = Fields(config.document).part("quantization_config")
+        method, dense = stored.word("quant_method"), [BF16]
         if method == "fp8":
             dense.append(FP8_BLOCK if stored.get("weight_block_size") else FP8)
         return [

@@ -6,7 +6,11 @@ from typing import Any
 Row = dict[str, Any]
 
 SPREAD, WORK = ("latency_p10", "latency_p90", "samples"), ("bf16_flops", "fp8_flops", "bytes")
-MEASURED = ("kernel_source", "latency", *SPREAD, *WORK)
+WORDS = (
+    *("gemm_dtype", "moe_dtype", "attn_dtype", "kv_cache_dtype", "mla_dtype", "gemm_type"),
+    *("distribution", "architecture", "model"),
+)
+"""The columns that name a case by a word. The others hold numbers."""
 
 
 @dataclass(frozen=True)

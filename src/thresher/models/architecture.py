@@ -11,7 +11,7 @@ from thresher.models.fields import Fields
 from thresher.models.rope import Rope, read_rope
 from thresher.models.sublayers import Layer, Sublayer
 from thresher.models.vision import Tower
-from thresher.validation import reading
+from thresher.validation import named
 
 _MAY_BE_NULL = ("sliding_window", "attention_chunk_size", "max_window_layers")
 
@@ -40,14 +40,14 @@ class Architecture:
         return any(isinstance(sublayer, kind) for sublayer in self.sublayers())
 
 
-def _name(document: dict[str, Any]) -> str:
+def _name(document: Fields) -> str:
     """As in vLLM, the `model_type` decides only where no architecture is listed."""
-    listed = document.get("architectures")
-    if listed:
+    if listed := document.read("architectures", list[str] | str):
         name = listed if isinstance(listed, str) else listed[0]
     else:
         types = {known.model_type: name for name, known in (FAMILIES | MULTIMODAL).items()}
-        name = types.get(document["model_type"], document["model_type"])
+        model_type = document.require("model_type", str)
+        name = types.get(model_type, model_type)
     if name not in FAMILIES and name not in MULTIMODAL:
         raise ThresherError(f"the architecture {name} cannot be sized")
     return name
@@ -70,8 +70,8 @@ def _fields(values: dict[str, Any], family: Family) -> Fields:
 
 def read_architecture(config: ModelConfig) -> Architecture:
     document = config.document
-    with reading(f"the config of {config.name}"):
-        name = _name(document)
+    with named(f"the config of {config.name}"):
+        name = _name(Fields(document))
         wrapper = MULTIMODAL.get(name)
         family = wrapper.language_model if wrapper else FAMILIES[name]
         if config.text.get("model_type") == "ministral3":
@@ -82,6 +82,9 @@ def read_architecture(config: ModelConfig) -> Architecture:
         fields = _fields(config.text | outer, family)
         hidden = fields.size("hidden_size")
         distinct: dict[Layer, Layer] = {}
+        layers = tuple(distinct.setdefault(layer, layer) for layer in family.read_layers(fields))
+        if not layers:
+            raise ThresherError("the model has no layers")
         return Architecture(
             name,
             family.model_type,
@@ -89,10 +92,8 @@ def read_architecture(config: ModelConfig) -> Architecture:
             fields.optional("word_embed_proj_dim", hidden),
             fields.size("vocab_size"),
             fields.flag("tie_word_embeddings"),
-            tuple(distinct.setdefault(layer, layer) for layer in family.read_layers(fields)),
+            layers,
             read_rope(fields),
-            wrapper.read_tower(Fields(document.get("vision_config") or {}), hidden)
-            if wrapper
-            else None,
+            wrapper.read_tower(Fields(document).part("vision_config"), hidden) if wrapper else None,
             fields,
         )

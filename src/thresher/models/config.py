@@ -6,8 +6,10 @@ from typing import Any
 
 from thresher.errors import ThresherError
 from thresher.files import read_json
+from thresher.models.fields import Fields
+from thresher.models.rope import has_positions, read_rope
 from thresher.policy.record import AttentionShape
-from thresher.validation import count, reading
+from thresher.validation import count, named
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,19 @@ class ModelConfig:
             if self.text.get(name) is not None:
                 return count(self.text[name], name, high=1 << 30)
         if default is None:
-            raise KeyError(names[0])
+            raise ThresherError(f"the field {names[0]!r} is missing")
         return default
 
     @property
     def max_len(self) -> int:
-        with reading(f"the config.json of {self.name}"):
-            return self.size("max_position_embeddings", "n_positions", default=1 << 30)
+        """The longest length that some release of vLLM takes, RoPE scaling included."""
+        fields = Fields(self.text)
+        if not has_positions(fields):
+            return 1 << 30
+        with named(f"the config.json of {self.name}"):
+            rope = read_rope(fields)
+            scaled = "gemma3" not in fields.word("model_type")  # its positions count the scaling
+            return max(rope.positions, rope.stretched * scaled, fields.optional("model_max_length"))
 
     @property
     def uses_mla(self) -> bool:
@@ -46,7 +54,7 @@ class ModelConfig:
             raise ThresherError(f"{self.name} uses MLA, which skip-softmax does not cover")
         if self.document.get("is_encoder_decoder"):
             raise ThresherError(f"{self.name} is an encoder-decoder, not a causal language model")
-        with reading(f"{self.name} is no transformer language model, by its config.json"):
+        with named(f"{self.name} is no transformer language model, by its config.json"):
             heads = self.size("num_attention_heads", "n_head")
             return AttentionShape(
                 self.size("num_hidden_layers", "n_layer"),

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from thresher.errors import ThresherError
-from thresher.validation import count
+from thresher.validation import convert, count, named
 
 MAX_LAYERS = 1024
 
@@ -19,13 +19,37 @@ class Fields:
     def get(self, name: str) -> Any:
         return self.values.get(name)
 
+    def read(self, name: str, kind: Any) -> Any:
+        """The field as this type, or None where it is missing or null."""
+        if self.get(name) is None:
+            return None
+        with named(name):
+            return convert(self.get(name), kind)
+
+    def require(self, name: str, kind: Any) -> Any:
+        if self.get(name) is None:
+            raise self._absent(name)
+        return self.read(name, kind)
+
+    def _absent(self, name: str) -> ThresherError:
+        state = "null" if name in self.values else "missing"
+        return ThresherError(f"the field {name!r} is {state}")
+
+    def word(self, *names: str) -> str:
+        """The first of these fields that is set, in lower case, or an empty string."""
+        return next(filter(None, (self.read(name, str) for name in names)), "").lower()
+
+    def part(self, *names: str) -> Self:
+        """The first of these nested objects that is set, or an empty one."""
+        parts = (self.read(name, dict[str, Any]) for name in names)
+        return type(self)(next(filter(None, parts), {}))
+
     def size(self, *names: str, low: int = 1, high: int = 1 << 30) -> int:
         """The first of these fields that is set. One must be."""
         for name in names:
             if self.get(name) is not None:
                 return count(self.get(name), name, low, high)
-        state = "null" if names[0] in self.values else "missing"
-        raise ThresherError(f"the field {names[0]!r} is {state}")
+        raise self._absent(names[0])
 
     def optional(self, name: str, default: int = 0) -> int:
         return default if self.get(name) is None else self.size(name, low=min(default, 1))
@@ -41,10 +65,10 @@ class Fields:
 
     def per_layer(self, name: str, meanings: Mapping[Any, str]) -> list[str] | None:
         """What each entry of a list with one entry for each layer means, if the list is set."""
-        entries = self.get(name)
+        entries = self.read(name, list[str | int | bool] | str)
         if not entries:
             return None
-        if not isinstance(entries, list | str) or len(entries) != self.num_layers:
+        if len(entries) != self.num_layers:
             raise ThresherError(f"{name} must have an entry for each of {self.num_layers} layers")
         for entry in entries:
             if entry not in meanings:

@@ -68,7 +68,10 @@ def _experts(fields: Fields, width: int, shared_width: int = 0, name: str = "mlp
 
 
 def _qwen_mlps(fields: Fields) -> list[Sublayer]:
-    step, dense = fields.optional("decoder_sparse_step", 1), fields.get("mlp_only_layers") or ()
+    step, dense = (
+        fields.optional("decoder_sparse_step", 1),
+        fields.read("mlp_only_layers", list[int]) or (),
+    )
     widths = (
         fields.size("moe_intermediate_size"),
         fields.optional("shared_expert_intermediate_size"),
@@ -143,7 +146,10 @@ def deepseek(fields: Fields) -> list[Layer]:
 
 def deepseek_sparse(fields: Fields) -> list[Layer]:
     indexer = Indexer(*map(fields.size, ("index_n_heads", "index_head_dim", "index_topk")))
-    pattern, every = fields.get("index_topk_pattern"), fields.optional("index_topk_freq", 1)
+    pattern, every = (
+        fields.read("index_topk_pattern", list[str] | str),
+        fields.optional("index_topk_freq", 1),
+    )
     offset = fields.size("index_skip_topk_offset", low=0)
     layers: list[Layer] = []
     for i, (latent, mlp) in enumerate(deepseek(fields)):
@@ -165,9 +171,8 @@ def qwen_hybrid(fields: Fields) -> list[Layer]:
 
 
 def granite_hybrid(fields: Fields) -> list[Layer]:
-    kinds = fields.per_layer("layer_types", _FULL | _RECURRENT)
-    if kinds is None:
-        raise KeyError("layer_types")
+    fields.require("layer_types", list[str])
+    kinds = fields.per_layer("layer_types", _FULL | _RECURRENT) or ()
     mlps: list[Sublayer] = []
     if fields.size("num_local_experts", low=0):
         mlps.append(_experts(fields, fields.size("intermediate_size"), name="block_sparse_moe"))
@@ -212,5 +217,7 @@ def nemotron_h(fields: Fields) -> list[Layer]:
     meanings = dict(zip(readers, readers, strict=True)) | {"moe": "E", "mlp": "-"}
     meanings |= dict.fromkeys(_FULL, "*") | dict.fromkeys(_RECURRENT, "M")
     name = "layers_block_type" if fields.get("layers_block_type") else "hybrid_override_pattern"
-    counted = Fields({"num_hidden_layers": len(fields.values[name]), **fields.values})
+    counted = Fields(
+        {"num_hidden_layers": len(fields.require(name, list[str] | str)), **fields.values}
+    )
     return [(readers[kind](),) for kind in counted.per_layer(name, meanings) or ()]

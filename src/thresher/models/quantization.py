@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,11 +52,9 @@ class UnknownQuantization(ThresherError):
 class Modules:
     """Modules named in full or in part, by a wildcard, or by a `re:` expression."""
 
-    def __init__(self, patterns: Iterable[str] | None) -> None:
-        if isinstance(patterns, str):
-            raise ThresherError(f"a list of modules is expected in place of {patterns!r}")
+    def __init__(self, patterns: Iterable[str]) -> None:
         self._names, expressions = set(), []
-        for pattern in patterns or ():
+        for pattern in patterns:
             if pattern.startswith("re:"):
                 expressions.append(pattern[3:])
             elif "*" in pattern:
@@ -108,14 +106,15 @@ def _row_group(fields: Fields) -> tuple[int, int]:
     return 1, WHOLE if per_row else fields.size("group_size", "q_group_size")
 
 
-def _matrix_group(sizes: Any) -> tuple[int, int]:
-    outputs, inputs = sizes
-    return count(outputs, "a scale group's size"), count(inputs, "a scale group's size")
+def _matrix_group(fields: Fields, name: str) -> tuple[int, int]:
+    outputs, inputs = fields.require(name, tuple[float, float])
+    return count(outputs, name), count(inputs, name)
 
 
 def _fp8(fields: Fields) -> list[Rule]:
-    group = fields.get("weight_block_size")
-    return [(Modules(_EVERY_LAYER), replace(FP8, group=_matrix_group(group)) if group else FP8)]
+    name = "weight_block_size"
+    scheme = replace(FP8, group=_matrix_group(fields, name)) if fields.get(name) else FP8
+    return [(Modules(_EVERY_LAYER), scheme)]
 
 
 def _mxfp4(_: Fields) -> list[Rule]:
@@ -136,19 +135,30 @@ def _gptq(fields: Fields) -> list[Rule]:
             Modules(["re:" + re.sub("^[+-]:", "", pattern)]),
             None if pattern.startswith("-:") else scheme(Fields({**fields.values, **overrides})),
         )
-        for pattern, overrides in (fields.get("dynamic") or {}).items()
+        for pattern, overrides in (fields.read("dynamic", dict[str, dict[str, Any]]) or {}).items()
     ]
-    listed = fields.get("modules_in_block_to_quantize") or ()
+    listed = fields.read("modules_in_block_to_quantize", list[str | list[str]]) or ()
     names = [name for entry in listed for name in ([entry] if isinstance(entry, str) else entry)]
     names = [*names, "experts"] if names else _EVERY_LAYER
     return [*rules, (Modules(names + ["lm_head"] * fields.flag("lm_head")), scheme(fields))]
 
 
+@dataclass
+class _Layer:
+    quant_algo: str
+
+
+@dataclass
+class _ConfigGroup:
+    targets: list[str]
+    weights: dict[str, Any] | None = None
+
+
 def _modelopt(fields: Fields) -> list[Rule]:
     by_algorithm = defaultdict(list)
-    for name, entry in (fields.get("quantized_layers") or {}).items():
-        by_algorithm[entry["quant_algo"].upper()].append(name)
-    algorithms = by_algorithm or {fields.values["quant_algo"].upper(): _EVERY_LAYER}
+    for name, entry in (fields.read("quantized_layers", dict[str, _Layer]) or {}).items():
+        by_algorithm[entry.quant_algo.upper()].append(name)
+    algorithms = by_algorithm or {fields.require("quant_algo", str).upper(): _EVERY_LAYER}
     if unknown := algorithms.keys() - _MODELOPT.keys():
         raise UnknownQuantization(min(unknown))
     return [(Modules(names), _MODELOPT[algorithm]) for algorithm, names in algorithms.items()]
@@ -163,17 +173,15 @@ def _compressed_tensors(fields: Fields) -> list[Rule]:
         if bits == 4:
             return NVFP4 if group == NVFP4.group else MXFP4
         if strategy == "block":
-            group = _matrix_group(weights.get("block_structure"))
+            group = _matrix_group(weights, "block_structure")
         return FP8 if strategy == "tensor" else replace(FP8, group=group)
 
-    groups = [group for group in (fields.get("config_groups") or {}).values() if group["weights"]]
-    groups.sort(key=lambda group: "Linear" in group["targets"])  # names come before the class
+    listed = fields.read("config_groups", dict[str, _ConfigGroup]) or {}
     return [
-        (
-            Modules(_EVERY_LAYER if "Linear" in group["targets"] else group["targets"]),
-            scheme(Fields(group["weights"])),
-        )
-        for group in groups
+        (Modules(_EVERY_LAYER if "Linear" in one.targets else one.targets), scheme(Fields(weights)))
+        # Names come before the class.
+        for one in sorted(listed.values(), key=lambda one: "Linear" in one.targets)
+        if (weights := one.weights)
     ]
 
 
@@ -187,20 +195,25 @@ _METHODS = {
 }
 
 
-def read_quantization(document: dict[str, Any] | None) -> Quantization:
+def _kv_dtype(fields: Fields) -> str:
+    """ModelOpt names the cache's scheme by a word, or describes it as compressed-tensors does."""
+    scheme = fields.read("kv_cache_scheme", dict[str, Any] | str)
+    if scheme and isinstance(scheme, dict):
+        return "nvfp4" if Fields(scheme).size("num_bits") == 4 else "fp8"
+    word = (scheme or fields.word("kv_cache_quant_algo")).lower()
+    return word if word in ("fp8", "nvfp4") else "auto"
+
+
+def read_quantization(document: Mapping[str, Any] | None) -> Quantization:
     """From a `quantization_config`, or from the whole of ModelOpt's hf_quant_config.json."""
     if not document:
         return Quantization()
-    fields = Fields(document.get("quantization") or document)
-    method = "modelopt" if fields.get("quant_algo") else str(fields.values["quant_method"]).lower()
+    fields = Fields(Fields(document).part("quantization").values or document)
+    method = "modelopt" if fields.get("quant_algo") else fields.require("quant_method", str).lower()
     if method not in _METHODS:
         raise UnknownQuantization(method)
     lists = "ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert"
     left_alone: list[Rule] = [
-        (Modules(fields.get(name)), None) for name in lists if fields.get(name)
+        (Modules(names), None) for name in lists if (names := fields.read(name, list[str]))
     ]
-    cache = Fields(fields.get("kv_cache_scheme") or {})
-    kv_dtype = str(fields.get("kv_cache_quant_algo") or "auto").lower()
-    if cache.values:
-        kv_dtype = "nvfp4" if cache.size("num_bits") == 4 else "fp8"
-    return Quantization(left_alone + _METHODS[method](fields), kv_dtype)
+    return Quantization(left_alone + _METHODS[method](fields), _kv_dtype(fields))

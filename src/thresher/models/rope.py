@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from thresher.models.fields import Fields
 from thresher.validation import number
 
+_POSITIONS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+    *("max_sequence_length", "max_seq_length", "seq_len"),
+)
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -29,12 +34,18 @@ class Rope:
         return (self.stretched + both) * (4 if self.multimodal else 1)
 
 
+def has_positions(fields: Fields) -> bool:
+    return any(fields.get(name) is not None for name in _POSITIONS)
+
+
 def read_rope(fields: Fields) -> Rope:
     """Of the layers with full attention, where the kinds of layer differ."""
-    settings = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    settings = Fields({**fields.values, **settings.get("full_attention", settings)})
-    kind = settings.get("rope_type") or settings.get("type") or "default"
-    positions = fields.size("max_position_embeddings")
+    scaling = fields.part("rope_scaling", "rope_parameters")
+    settings = Fields(
+        {**fields.values, **(scaling.part("full_attention").values or scaling.values)}
+    )
+    kind = settings.word("rope_type", "type") or "default"
+    positions = fields.size(*_POSITIONS)
     share = settings.get("partial_rotary_factor") or settings.get("rotary_pct") or 1
     return Rope(
         {"su": "longrope", "mrope": "default"}.get(kind, kind),

@@ -1,18 +1,21 @@
 """The size of a checkpoint's weights, from the headers of its safetensors files."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from thresher.errors import ThresherError
 from thresher.files import read_json
-from thresher.validation import reading
+from thresher.models.fields import Fields
+from thresher.validation import convert, named
 
-MAX_HEADER_BYTES = 100_000_000
-"""The format's own limit."""
+if TYPE_CHECKING:
+    from huggingface_hub.utils import SafetensorsFileMetadata
+
+_Extent = tuple[list[int], tuple[int, int]]
+"""A tensor's shape, and its first and last offset."""
 
 
 class Stored(NamedTuple):
@@ -27,8 +30,10 @@ def _files(folder: Path) -> list[Path]:
     """As in vLLM an index decides, since a folder may hold the same weights twice."""
     found, index = sorted(folder.glob("*.safetensors")), folder / "model.safetensors.index.json"
     if found and index.is_file():
-        with reading(index):
-            return sorted({folder / name for name in read_json(index)["weight_map"].values()})
+        document = Fields(read_json(index))
+        with named(index):
+            shards = document.require("weight_map", dict[str, str]).values()
+        return sorted({folder / name for name in shards})
     found = [path for path in found if path.name.startswith("model")] or found
     for path in found:
         if (shard := re.search(r"-of-(\d+)$", path.stem)) and int(shard[1]) > len(found):
@@ -36,20 +41,25 @@ def _files(folder: Path) -> list[Path]:
     return found
 
 
+def _tensors(header: "SafetensorsFileMetadata") -> Iterator[Stored]:
+    for name, tensor in header.tensors.items():
+        shape, (start, end) = convert((tensor.shape, tensor.data_offsets), _Extent)
+        cast = tensor.dtype in ("F32", "F16", "BF16") and "scale" not in name
+        yield Stored(name, end - start, math.prod(shape) * cast)
+
+
 def stored_tensors(folder: Path) -> Iterator[Stored]:
     """Nothing if the folder has no weights. Raises if they are incomplete or damaged."""
     for path in _files(folder):
+        from huggingface_hub import parse_local_safetensors_file_metadata
+        from huggingface_hub.errors import SafetensorsParsingError
+
         try:
-            with path.open("rb") as stream:
-                length = int.from_bytes(stream.read(8), "little")
-                if length > MAX_HEADER_BYTES:
-                    raise ThresherError(f"{path} is not a safetensors file")
-                header = stream.read(length)
+            header = parse_local_safetensors_file_metadata(path)
         except OSError as error:
             raise ThresherError(f"cannot read {path}: {error.strerror}") from None
-        with reading(path):
-            for name, entry in json.loads(header).items():
-                if name != "__metadata__":
-                    start, end = entry["data_offsets"]
-                    cast = entry["dtype"] in ("F32", "F16", "BF16") and "scale" not in name
-                    yield Stored(name, end - start, math.prod(entry["shape"]) * cast)
+        # The parser lets the last three through for a header that is JSON of another shape.
+        except (SafetensorsParsingError, AttributeError, TypeError, ValueError):
+            raise ThresherError(f"{path} is cut short or is not a safetensors file") from None
+        with named(path):
+            yield from _tensors(header)

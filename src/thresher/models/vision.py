@@ -64,7 +64,7 @@ def llama4(fields: Fields, text_hidden: int) -> Tower:
 
 def qwen2(fields: Fields, text_hidden: int, gated: bool = True) -> Tower:
     hidden, merged = fields.size("hidden_size"), fields.optional("spatial_merge_size", 2) ** 2
-    mergers = 1 + len(fields.get("deepstack_visual_indexes") or ())
+    mergers = 1 + len(fields.read("deepstack_visual_indexes", list[int]) or ())
     projector = mergers * merged * hidden * (merged * hidden + text_hidden)
     projector += fields.optional("num_position_embeddings") * hidden
     return Tower(*_body(fields, gated, frames=2), merged, QWEN_IMAGE_TOKENS, projector)

@@ -19,7 +19,7 @@ from thresher.planner.settings import DTYPE_BYTES, LONGEST, MAX_BYTES, EngineSet
 from thresher.planner.source import read_source
 from thresher.policy import checkpoint
 from thresher.policy.rule import DecodeScreen
-from thresher.validation import count, number, reading
+from thresher.validation import count, number
 
 
 def _choose_gpu(name: str | None, memory: int | None, required: bool) -> Gpu | None:
@@ -37,9 +37,10 @@ def _choose_gpu(name: str | None, memory: int | None, required: bool) -> Gpu | N
 
 def _policy(config: ModelConfig, path: Path | None, screen: str | None) -> checkpoint.Policy | None:
     """What `thresher serve` would serve with, if anything. What is given must fit the model."""
+    if screen and screen not in list(DecodeScreen):
+        raise ThresherError(f"--decode-screen takes {' or '.join(DecodeScreen)}; got {screen!r}")
+    chosen = DecodeScreen(screen) if screen else None
     try:
-        with reading("--decode-screen"):
-            chosen = DecodeScreen(screen) if screen else None
         return checkpoint.for_model(
             config.name, config.document, config.attention, path, screen=chosen
         )

@@ -1,6 +1,7 @@
 """Gathers what is at hand of a model: its config, its quantization and its checkpoint's size."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,10 +10,11 @@ from thresher.errors import ThresherError
 from thresher.files import read_json
 from thresher.models.architecture import Architecture, read_architecture
 from thresher.models.config import ModelConfig, load_config
+from thresher.models.fields import Fields
 from thresher.models.quantization import Quantization, UnknownQuantization, read_quantization
 from thresher.models.safetensors import stored_tensors
 from thresher.planner.parameters import stored_bytes
-from thresher.validation import reading
+from thresher.validation import named
 
 _MODELOPT_FILE = "hf_quant_config.json"
 _LEFT_OUT = re.compile(r"(^|\.)(mtp|rotary_emb|g_idx|qzeros|weight_zero_point)(\.|$)")
@@ -34,10 +36,10 @@ def _config(model: str) -> ModelConfig:
     return ModelConfig(model, read_json(path), path.parent if path.name == "config.json" else None)
 
 
-def _quantization_document(config: ModelConfig) -> dict[str, Any] | None:
+def _quantization_document(config: ModelConfig) -> Mapping[str, Any] | None:
     """Older ModelOpt checkpoints keep it in a file of its own."""
     for part in config.document, config.text:
-        if found := part.get("quantization_config") or part.get("compression_config"):
+        if found := Fields(part).part("quantization_config", "compression_config").values:
             return found
     if not Path(config.name).exists():
         from huggingface_hub import hf_hub_download
@@ -67,8 +69,8 @@ def read_source(name: str, dtype_bytes: int) -> Source:
         stored = _checkpoint_bytes(config.folder, model, dtype_bytes) if config.folder else 0
     except ThresherError as error:
         notes.append(f"The weights are sized from the config alone: {error}.")
-    document = _quantization_document(config)
-    with reading(f"the quantization config of {name}"):
+    with named(f"the quantization config of {name}"):
+        document = _quantization_document(config)
         try:
             quantization = read_quantization(document)
         except UnknownQuantization:
