@@ -1,7 +1,7 @@
 """Asks vLLM for its own sizes: python vllm_sizes.py cases.json results.json
 
-vLLM builds each model on the meta device as one rank of its layout, and its own functions turn the
-layers' cache specs into blocks. Backends are those of a Hopper GPU, with their kernels left out.
+vLLM builds each model on the meta device as one rank of its layout, with its draft and its slots
+for adapters, and its own functions turn the layers' caches into pages.
 """
 
 import gc
@@ -9,140 +9,101 @@ import json
 import sys
 import tempfile
 import traceback
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import torch
-import transformers.processing_utils  # noqa: F401  (sees that torchvision is absent)
-import vllm
-from vllm import distributed
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.attention import mla_attention
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.model_loader import utils as loading
-from vllm.model_executor.models import registry
-from vllm.platforms import Platform, current_platform
-from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.core import kv_cache_utils
 
-IS_026 = vllm.__version__ == "0.26.0"
+from thresher.collect.meta import stand_in
 
 
-def hopper_backend(selected_backend, attn_selector_config, **_):
-    if attn_selector_config.use_sparse:
-        backend = AttentionBackendEnum.FLASHMLA_SPARSE
-    elif attn_selector_config.use_mla:
-        backend = AttentionBackendEnum.TRITON_MLA
+def with_draft(config, stage):
+    """The draft's own parameters: those that it does not share with the target."""
+    from vllm.config import replace
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from thresher.collect.meta import model
+
+    speculation = config.speculative_config
+    if speculation.method == "ngram":
+        return stage, 0
+    own = speculation.draft_model_config
+    if speculation.method == "draft_model":
+        draft = initialize_model(replace(config, model_config=own), prefix="draft_model")
+        shared = ()
     else:
-        backend = AttentionBackendEnum.TRITON_ATTN
-    kernels = MagicMock(
-        dcp_world_size=1, pcp_world_size=1, **{"get_fp8_ds_mla_row_bytes.return_value": 656}
+        draft = initialize_model(config, model_config=own)
+        shared = "embed_tokens", "shared_head.head", *["lm_head"] * (speculation.method != "eagle3")
+    sizes = (p.nbytes for name, p in draft.named_parameters() if not any(s in name for s in shared))
+    return model.cached_layers(config, stage.model), sum(sizes)
+
+
+def adapter_bytes(config, model):
+    from vllm.lora import model_manager
+    from vllm.lora.layers.fused_moe import FusedMoEKernelModularImpl, LoRAExpertsMixin
+
+    model_manager.get_punica_wrapper = MagicMock()
+    for module in model.modules():
+        if hasattr(module, "moe_kernel"):  # the experts' adapters wrap their kernel
+            module.moe_kernel = MagicMock(is_monolithic=False)
+            module.moe_kernel.impl.__class__ = FusedMoEKernelModularImpl
+            module.moe_kernel.fused_experts.__class__ = LoRAExpertsMixin
+    manager = model_manager.create_lora_manager(
+        model,
+        max_num_seqs=1,
+        max_num_batched_tokens=1,
+        vocab_size=config.model_config.get_vocab_size(),
+        lora_config=config.lora_config,
+        vllm_config=config,
+        device=torch.device("meta"),
     )
-    backend.get_class().get_impl_cls = staticmethod(lambda: lambda *_, **__: kernels)
-    return backend.get_path()
-
-
-def leave_the_cpu_out():
-    platform = type(current_platform)
-    platform.get_attn_backend_cls = staticmethod(hopper_backend)
-    platform.check_and_update_config = staticmethod(lambda config: None)
-    platform.support_hybrid_kv_cache = staticmethod(lambda: True)
-    platform.uses_standalone_cpu_model_runner = staticmethod(lambda: False)
-    mla_attention.get_mla_prefill_backend = MagicMock()
-    vllm.config.vllm.HAS_TRITON = True  # which the choice of runner asks
-    # These three only save time.
-    VllmConfig._get_v2_model_runner_unsupported_features = lambda _: []
-    loading.record_metadata_for_reloading = lambda _: None
-    registry._run_in_subprocess = lambda inspect: inspect()
-    for name in ("", ".transforms", ".transforms.v2", ".transforms.v2.functional"):
-        sys.modules[f"torchvision{name}"] = MagicMock()
-    if not IS_026:  # DeltaNet's CUDA kernels save a state after each chunk
-        from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
-
-        qwen_gdn_linear_attn.QwenGatedDeltaNetAttention.get_cache_checkpoint_alignment = lambda _: (
-            64
-        )
-
-
-def build(config, stage):
-    """The parameter bytes and the cached layers of one pipeline stage's first rank."""
-    parallel = config.parallel_config
-    distributed.get_tp_group().world_size = parallel.tensor_parallel_size
-    pipeline = distributed.get_pp_group()
-    pipeline.world_size, pipeline.ranks = (
-        parallel.pipeline_parallel_size,
-        range(parallel.pipeline_parallel_size),
-    )
-    pipeline.rank = pipeline.rank_in_group = stage
-    config.compilation_config.static_forward_context.clear()
-    with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
-        model = loading.initialize_model(config)
-    Platform.update_block_size_for_backend.__func__(type(current_platform), config)
-    modules = config.compilation_config.static_forward_context.items()
-    layers = {name: module for name, module in modules if isinstance(module, AttentionLayerBase)}
-    return sum(parameter.nbytes for parameter in model.parameters()), layers
-
-
-def needs(config, name, layer):
-    """As the model runner asks for them."""
-    if IS_026:
-        return layer.get_kv_cache_spec(config)
-    from vllm.v1.worker.utils import customize_layer_config
-
-    return customize_layer_config(layer.get_attn_backend(), layer.get_kv_cache_config(config), name)
-
-
-def caches(config, stages, budget):
-    stages = [
-        {name: needs(config, name, layer) for name, layer in layers.items()} for layers in stages
-    ]
-    budgets = [budget] * len(stages)
-    if IS_026:
-        return kv_cache_utils.get_kv_cache_configs(config, stages, budgets)
-    from vllm.v1.core import kv_cache_planning
-
-    config.cache_config.kv_cache_layout = "LBNHC"
-    groups = kv_cache_planning.get_global_kv_cache_groups(config, stages)
-    return kv_cache_planning.get_kv_cache_configs(config, stages, budgets, groups)
+    slots = {}
+    for module in manager.modules.values():
+        for name, value in vars(module).items():
+            if name.endswith("_stacked") and not isinstance(value, list):
+                slots |= {id(t): t.nbytes for t in (value if isinstance(value, tuple) else [value])}
+    return sum(slots.values())
 
 
 def sizes(case, folder):
+    from vllm.config import set_current_vllm_config
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from thresher.collect.meta import model
+
     (folder / "config.json").write_text(json.dumps(case["config"]))
-    arguments = EngineArgs(
-        str(folder), skip_tokenizer_init=True, enforce_eager=True, **case["options"]
+    config = model.configure(str(folder), case["options"])
+    answer = {"max_model_len": config.model_config.max_model_len}
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        count = config.parallel_config.pipeline_parallel_size
+        stages = [model.build(config, stage) for stage in range(count)]
+        answer["parameter_bytes"] = [sum(p.nbytes for p in s.model.parameters()) for s in stages]
+        with torch.device("meta"):
+            if config.speculative_config:
+                stages[-1], answer["draft_bytes"] = with_draft(config, stages[-1])
+            if config.lora_config:
+                answer["adapter_bytes"] = adapter_bytes(config, stages[0].model)
+        return answer | model.capacity(config, stages, case["options"]["kv_cache_memory_bytes"])
+
+
+def server_flags():
+    """Each spelling of each flag of `vllm serve`, and whether it takes a value."""
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    folder = Path(find_spec("vllm").origin).with_name("entrypoints")
+    package = "common" if (folder / "common/cli_args.py").exists() else "openai"
+    parser = import_module(f"vllm.entrypoints.{package}.cli_args").make_arg_parser(
+        FlexibleArgumentParser()
     )
-    arguments.compilation_config.custom_ops = ["none"]
-    config = arguments.create_engine_config()
-    config.scheduler_config.async_scheduling = True
-    with set_current_vllm_config(config):
-        stages = [build(config, stage) for stage in range(arguments.pipeline_parallel_size)]
-        per_stage = caches(
-            config, [layers for _, layers in stages], arguments.kv_cache_memory_bytes
-        )
-    cache = kv_cache_utils.generate_scheduler_kv_cache_config(per_stage)
-    tokens, concurrency = kv_cache_utils.get_kv_cache_capacity(config, cache)
-    groups = cache.kv_cache_groups
-    held = [[tensor.size for tensor in stage.kv_cache_tensors] for stage in per_stage]
-    return {
-        "parameter_bytes": [size for size, _ in stages],
-        "max_model_len": config.model_config.max_model_len,
-        "block_size": min((g.kv_cache_spec if IS_026 else g).block_size for g in groups),
-        "block_bytes": max(map(sum if IS_026 else max, held)) // cache.num_blocks,
-        "gpu_blocks": cache.num_blocks,
-        "kv_tokens": tokens,
-        "max_concurrency": concurrency,
-    }
+    return {name: one.nargs != 0 for one in parser._actions for name in one.option_strings}
 
 
 def main(cases, results):
-    leave_the_cpu_out()
-    distributed.init_distributed_environment(1, 0, f"file://{results}.store", 0, "gloo")
-    with set_current_vllm_config(VllmConfig()):
-        distributed.initialize_model_parallel(1, 1)
+    stand_in.install(Path(results).parent)
     gc.disable()
-    answers = {}
+    answers = {"flags": server_flags()}
     for name, case in json.loads(Path(cases).read_text()).items():
         with tempfile.TemporaryDirectory() as folder:
             try:

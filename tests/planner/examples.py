@@ -14,8 +14,13 @@ CASES = Path(_CASES or os.devnull)
 needs_cases = pytest.mark.skipif(
     not _CASES, reason="set THRESHER_TEST_CASES to a folder of public configs and logs"
 )
+_AICONFIGURATOR = os.environ.get("THRESHER_TEST_AICONFIGURATOR")
+needs_todays_models = pytest.mark.skipif(
+    not _AICONFIGURATOR, reason="set THRESHER_TEST_AICONFIGURATOR; see .ci/install-aiconfigurator"
+)
 RECORDS = Path(os.environ.get("THRESHER_TEST_STARTS", Path(__file__).with_name("starts.json")))
 STARTS = {start["name"]: start for start in json.loads(RECORDS.read_text())["starts"]}
+UNRECORDED = json.loads(Path(__file__).with_name("unrecorded-starts.json").read_text())["starts"]
 OF_EACH_ARCHITECTURE = list(
     {start["config"]["architectures"][0]: name for name, start in reversed(STARTS.items())}.values()
 )
@@ -76,6 +81,16 @@ DELTANET_27B = dense(64, 5120, 24, 4, 17408, 248320, "Qwen3Next") | {
 }
 
 
+CONVOLUTIONS = dense(8, 256, 4, 2, 512, 1024, "Lfm2") | {
+    "model_type": "lfm2",
+    "layer_types": ["conv", "conv", "conv", "full_attention"] * 2,
+    "conv_L_cache": 3,
+    "conv_dim": 256,
+    "block_dim": 256,
+    "block_auto_adjust_ff_dim": False,
+}
+
+
 def save(folder, config):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -88,3 +103,43 @@ def plan_with(model, **arguments):
     if "gpu_memory" not in arguments and "kv_cache_memory_bytes" not in flags:
         arguments.setdefault("gpu", "H100")
     return plan(model, EngineSettings(**flags), **{"vllm_version": "0.26"} | arguments)
+
+
+def todays_models():
+    """The configs that aiconfigurator ships, by name, each with ModelOpt's file folded in."""
+    found = {}
+    pattern = "lib/*/site-packages/aiconfigurator_core/model_configs/*_config.json"
+    for path in sorted(Path(_AICONFIGURATOR).glob(pattern)) if _AICONFIGURATOR else ():
+        name = path.name.removesuffix("_config.json")
+        if not name.endswith("hf_quant"):
+            found[name] = json.loads(path.read_text())
+            if (modelopt := path.with_name(f"{name}_hf_quant_config.json")).exists():
+                found[name].setdefault("quantization_config", json.loads(modelopt.read_text()))
+    return found
+
+
+def places(part):
+    """Each (container, key) of a document, nested ones too. Of a list, only its first entry."""
+    for key in sorted(part) if isinstance(part, dict) else range(len(part[:1])):
+        yield part, key
+        if isinstance(part[key], dict | list):
+            yield from places(part[key])
+
+
+def damaged(config):
+    config = json.loads(json.dumps(config))
+    for part, key in [*places(config)]:
+        sound = part[key]
+        for part[key] in None, -1, 0, "8", [], [[]], {"a": 1}, 1.5, True, 1e30:
+            yield config
+        part[key] = sound
+
+
+def write_header(path, tensors):
+    """`tensors` maps names to a type and a number of elements. The data is left out."""
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, (dtype, elements) in tensors.items():
+        start, end = end, end + elements * {"F32": 4, "BF16": 2, "U8": 1}[dtype]
+        header[name] = {"dtype": dtype, "shape": [elements], "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text)

@@ -27,28 +27,35 @@ def typed(capsys):
     ("config", "flags", "expected"),
     [
         (LLAMA_8B, "--gpu L4", ["--max-model-len", "--tensor-parallel-size"]),
-        (LLAMA_8B, "--gpu L4 --max-model-len 40K", ["--gpu-memory-util", "--kv-cache-dtype"]),
-        (LLAMA_8B, "--gpu H100 --gpu-memory-utilization 1", ["--gpu-memory-utilization 0.98"]),
+        (LLAMA_8B, "--gpu L4 --max-model-len 40K", ["--max-model-len", "--kv-cache-dtype"]),
+        (LLAMA_8B, "--gpu H100 --gpu-memory-utilization 0.3", ["--gpu-memory-utilization 0.4"]),
+        (LLAMA_8B, "--gpu H100 --gpu-memory-utilization 1", ["--gpu-memory-utilization 0.95"]),
         (LLAMA_8B, "--kv-cache-memory-bytes 15G", [f"--kv-cache-memory-bytes {16 * GIB}"]),
         (LLAMA_8B, "--gpu H100 --kv-cache-memory-bytes 70G", ["--kv-cache-memory-bytes"]),
         (LLAMA_70B, "--gpu H100", ["--pipeline-parallel-size 3", "--tensor-parallel-size 4"]),
+        (LLAMA_70B, "--gpu H100 -tp 2", ["--max-model-len"]),
         (DELTANET_27B, "--gpu H100", ["--max-num-seqs 256", "--enforce-eager"]),
         (DSA, "--gpu H200 -tp 4 --vllm-version 0.35", ["--tensor-parallel-size"]),
     ],
 )
-def test_each_fix_makes_it_fit(typed, tmp_path, config, flags, expected):
+def test_each_fix_makes_it_fit_at_the_cautious_end(typed, tmp_path, config, flags, expected):
     words = [save(tmp_path, config), *flags.split()]
     result = typed(*words)
     assert not result["fits"] and result["shortfall_bytes"] > 0
     for start in expected:
         assert any(fix.startswith(start) for fix in result["fixes"]), result["fixes"]
     for fix in result["fixes"]:
-        assert typed(*words, *fix.split())["fits"], fix
+        fixed = typed(*words, *fix.split())
+        least = fixed["ranges"].get("max_concurrency", [fixed["max_concurrency"]])[0]
+        assert fixed["fits"] and least >= 1, fix
+        assert not any("may or may not" in note or "warm-up" in note for note in fixed["notes"]), (
+            fix
+        )
 
 
 @pytest.mark.parametrize(
     ("config", "requests", "gpus"),
-    [(LLAMA_8B, 1, [1]), (LLAMA_70B, 8, [7, 8]), (DELTANET_27B, 40, [4]), (DSA, 16, [7, 8])],
+    [(LLAMA_8B, 1, [1]), (LLAMA_70B, 8, [7, 8]), (DELTANET_27B, 40, [4]), (DSA, 16, [8])],
 )
 def test_a_layouts_command_holds_the_requests(typed, tmp_path, config, requests, gpus):
     folder = save(tmp_path / "it's a $(model)", config)
@@ -107,11 +114,12 @@ def test_the_figures_of_a_plan_agree_with_each_other(planned, config, version, s
 
 
 @settings(max_examples=8)
-@given(MODELS, VERSIONS, st.integers(GIB // 4, 4 * GIB))
+@given(MODELS, VERSIONS, st.integers(GIB, 4 * GIB))
 def test_the_longest_context_fits_and_one_token_more_does_not(planned, config, version, budget):
     known = {"vllm_version": version, "kv_cache_memory_bytes": budget}
     result = planned(config, max_model_len=-1, **known)
     assert result.fits and result.max_model_len == result.longest_context
+    assert "--max-model-len -1" in result.command  # vLLM knows its budget better
     if result.max_model_len < config["max_position_embeddings"]:
         assert not planned(config, max_model_len=result.max_model_len + 1, **known).fits
 

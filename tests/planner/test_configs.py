@@ -12,9 +12,12 @@ from planner.examples import (
     MIB,
     OF_EACH_ARCHITECTURE,
     STARTS,
+    damaged,
     dense,
+    places,
     plan_with,
     save,
+    write_header,
 )
 from transformers import AutoConfig
 
@@ -55,23 +58,6 @@ def test_a_file_with_a_bom_crlf_and_nulls_gives_the_same_plan(planned, tmp_path)
     path = tmp_path / "Saved Config.JSON"
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert figures(plan_with(path)) == figures(planned(LLAMA_8B))
-
-
-def places(part):
-    """Each (container, key) of a document, nested ones too. Of a list, only its first entry."""
-    for key in sorted(part) if isinstance(part, dict) else range(len(part[:1])):
-        yield part, key
-        if isinstance(part[key], dict | list):
-            yield from places(part[key])
-
-
-def damaged(config):
-    config = json.loads(json.dumps(config))
-    for part, key in [*places(config)]:
-        sound = part[key]
-        for part[key] in None, -1, 0, "8", [], [[]], {"a": 1}, 1.5, True, 1e30:
-            yield config
-        part[key] = sound
 
 
 QUANTIZED = [name for name, config in CONFIGS.items() if "quantization_config" in config]
@@ -136,8 +122,9 @@ def test_the_caches_scheme_is_a_word_or_an_object(planned, scheme):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"architectures": ["JambaForCausalLM"], "model_type": "llama"}, "JambaForCausalLM"),
-        ({"architectures": None, "model_type": "rwkv"}, "rwkv cannot be sized"),
+        ({"architectures": ["JambaForCausalLM"], "mamba_d_state": 16}, "only vLLM can size"),
+        ({"architectures": ["BertForMaskedLM"]}, "no causal language model"),
+        ({"architectures": None, "num_attention_heads": None}, "heads' is null.*no known family"),
         ({"hidden_size": None}, "'hidden_size' is null"),
         ({"num_hidden_layers": -2}, "num_hidden_layers must be"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be"),
@@ -240,16 +227,6 @@ def test_modelopts_own_file_sets_the_weights_and_the_cache(planned, tmp_path):
     matrices, tables = 32 * 218_103_808, 2 * 128256 * 4096 * 2
     assert result.weights_bytes == pytest.approx(matrices * 4.5 / 8 + tables, rel=0.02)
     assert result.kv_bytes_per_token == planned(LLAMA_8B).kv_bytes_per_token // 2
-
-
-def write_header(path, tensors):
-    """`tensors` maps names to a type and a number of elements. The data is left out."""
-    header, end = {"__metadata__": {"format": "pt"}}, 0
-    for name, (dtype, elements) in tensors.items():
-        start, end = end, end + elements * {"F32": 4, "BF16": 2, "U8": 1}[dtype]
-        header[name] = {"dtype": dtype, "shape": [elements], "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text)
 
 
 def test_safetensors_decide_the_weights_without_what_vllm_skips(tmp_path):

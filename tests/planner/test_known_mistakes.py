@@ -99,7 +99,16 @@ def test_the_indexers_cache_is_counted(planned, flags, size):
 
 @pytest.mark.parametrize(
     ("config", "version", "times"),
-    [(LLAMA_8B, "0.19", 0), (LLAMA_8B, "0.26", 0), (MXFP4_120B, "0.26", 1), (LLAMA_8B, "0.35", 1)],
+    [
+        (LLAMA_8B, "0.19", 0),
+        (LLAMA_8B, "0.20", 1),
+        (LLAMA_8B, "0.23", 0),
+        (LLAMA_8B, "0.26", 0),
+        (MXFP4_120B, "0.26", 1),
+        (LLAMA_8B, "0.28", 0),
+        (LLAMA_8B, "0.29", 1),
+        (LLAMA_8B, "0.35", 1),
+    ],
 )
 def test_graphs_are_counted_once_inside_the_budget_or_beside_it(planned, config, version, times):
     known = {"gpu": "H200", "vllm_version": version}
@@ -119,7 +128,31 @@ def test_another_process_is_an_input_and_is_not_charged_to_the_budget(planned):
 
     crowded = planned(LLAMA_8B, gpu_memory_in_use=30 * GIB)
     assert not crowded.fits and "free memory" in crowded.problem
-    assert "--gpu-memory-utilization 0.6" in crowded.fixes
+    assert "--gpu-memory-utilization 0.57" in crowded.fixes
 
     alone, beside = (planned(LLAMA_8B, vllm_version="0.35", gpu_memory_in_use=n) for n in (0, GIB))
     assert beside.fits and beside.kv_cache_bytes == alone.kv_cache_bytes - GIB
+
+
+def test_what_other_gpus_cost_depends_on_the_links_and_the_layout(planned):
+    def overhead(gpu, **layout):
+        return planned(LLAMA_8B, gpu=gpu, vllm_version="0.19", **layout).overhead_bytes / GIB
+
+    assert overhead("H100", tensor_parallel_size=2) == pytest.approx(2.1, abs=0.1)
+    assert overhead("H100", pipeline_parallel_size=2) == pytest.approx(0.07, abs=0.02)
+    assert overhead("H100", data_parallel_size=2) == overhead("H100")
+    for gpu in "RTX A5000", "H100 PCIe", "H200 NVL":
+        assert overhead(gpu, tensor_parallel_size=2) < 0.2
+    assert 0.2 < overhead("A100", tensor_parallel_size=2) < 1
+
+
+def test_too_little_room_for_the_samplers_warm_up_is_noted_with_a_cure(planned):
+    config = MXFP4_120B | {"num_hidden_layers": 24, "num_local_experts": 32}
+    known = {"vllm_version": "0.19", "max_model_len": 8192}
+    result = planned(config, gpu_memory_utilization=0.95, **known)
+    (note,) = result.notes
+    assert result.fits and "sampler's warm-up" in note
+    assert "--gpu-memory-utilization 0.94 or --max-num-seqs 512" in note
+    assert not planned(config, gpu_memory_utilization=0.94, **known).notes
+    assert not planned(config, gpu_memory_utilization=0.95, max_num_seqs=512, **known).notes
+    assert not planned(config, vllm_version="0.35").notes

@@ -3,27 +3,73 @@
 import json
 
 import pytest
-from planner.examples import CASES, GIB, STARTS, needs_cases, plan_with, public_records
+from planner.examples import CASES, GIB, STARTS, UNRECORDED, needs_cases, plan_with, public_records
+from planner.start_files import lay_out
 
 AGREED = [record for record in public_records("public-vllm-logs.json") if record["agreed"]]
+STATED = [record for record in public_records("more-vllm-starts.json") if "inferred" not in record]
 WEIGHT_MISSES = {"mistral-awq": 0.011}
 """Repacking leaves it 15 MiB of the allocator's waste, which the planner does not follow."""
 
 
 @pytest.mark.parametrize("name", STARTS)
-def test_a_recorded_start_is_predicted_from_its_config_and_flags(planned, name):
-    start, real = STARTS[name], STARTS[name]["measured"]
-    gpu = {"gpu": real["gpu"], "gpu_memory": real["total_bytes"]}
-    result = planned(start["config"], **gpu, **start["options"])
+def test_a_recorded_start_is_predicted_from_its_config_and_flags(tmp_path, name):
+    real = STARTS[name]["measured"]
+    known = {"gpu": real["gpu"], "gpu_memory": real["total_bytes"], "vllm_version": real["vllm"]}
+    known |= lay_out(STARTS[name], tmp_path)
+    result = plan_with(tmp_path, **known)
     assert result.fits
     for key, error in ("weights_bytes", WEIGHT_MISSES.get(name, 0.01)), ("kv_tokens", 0.01):
         assert getattr(result, key) == pytest.approx(real[key], rel=error)
         assert result.ranges[key][0] <= real[key] <= result.ranges[key][1]
 
-    given = planned(
-        start["config"], **gpu, **start["options"], kv_cache_memory_bytes=real["kv_cache_bytes"]
-    )
+    budget = real.get("kv_cache_bytes") or real["gpu_blocks"] * result.block_bytes
+    given = plan_with(tmp_path, **known, kv_cache_memory_bytes=budget)
     assert (given.gpu_blocks, given.kv_tokens) == (real["gpu_blocks"], real["kv_tokens"])
+
+
+@pytest.mark.parametrize("start", UNRECORDED, ids=lambda start: start["name"])
+def test_a_start_that_is_still_to_be_recorded_fits_the_smaller_hopper(tmp_path, start):
+    result = plan_with(tmp_path, **lay_out(start, tmp_path))
+    assert result.fits and not result.notes
+    assert (result.workspace_bytes > 0) == start["name"].startswith("thresher")
+
+
+def planned_like(record, **more):
+    options = record["options"] | {
+        "tensor_parallel_size": record["tp"],
+        "pipeline_parallel_size": record["pp"],
+        "kv_cache_dtype": record["kv_dtype"],
+        "quantization": "fp8" if record.get("note") == "--quantization fp8" else None,
+        "gpu_memory": round(record["gpu_total_gib"] * GIB) if "gpu_total_gib" in record else None,
+    }
+    names = (
+        "gpu",
+        "vllm_version",
+        "gpu_memory_utilization",
+        "max_model_len",
+        "max_num_batched_tokens",
+    )
+    options |= {name: record.get(name) for name in names}
+    return plan_with(CASES / "configs" / record["config"], **options | more)
+
+
+@needs_cases
+@pytest.mark.parametrize("record", STATED, ids=lambda record: record["source"][-60:])
+def test_a_public_start_is_predicted_from_its_flags(record):
+    if "gpu" not in record:  # its log gives only a budget, and what came of it
+        budget = round(record["kv_gib"] * GIB)
+        result = planned_like(record, kv_cache_memory_bytes=budget)
+        real = record.get("kv_tokens") or record["estimated_max_len"]
+        assert result.kv_tokens == pytest.approx(real, rel=0.03)
+        return
+    result = planned_like(record)
+    assert result.kv_tokens == pytest.approx(record["kv_tokens"], rel=0.03)
+    assert result.ranges["kv_tokens"][0] <= record["kv_tokens"] <= result.ranges["kv_tokens"][1]
+    if "did not start" in record.get("note", ""):
+        assert "sampler's warm-up" in result.notes[0]
+    elif record["gpu_memory_utilization"] <= 0.92:
+        assert not result.notes
 
 
 @needs_cases
@@ -39,7 +85,7 @@ def test_a_start_of_a_public_model_is_predicted(start):
 def logged(planned, record, budget):
     """What the planner says of the figures in a record, given its settings and a budget."""
     config = json.loads((CASES / "configs" / record["config"]).read_text())
-    if record["draft_layers"]:  # the planner has no setting for a draft model
+    if record["draft_layers"]:  # the log does not name the draft
         config["num_hidden_layers"] += record["draft_layers"]
     hybrid = "Qwen3." in record["config"]
     result = planned(

@@ -1,8 +1,9 @@
 """`thresher plan`"""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,9 +12,12 @@ from rich.text import Text
 
 from thresher.cli import options, output
 from thresher.errors import ThresherError
-from thresher.planner import EngineSettings, MemoryPlan, plan
+from thresher.planner import EngineSettings, MemoryPlan, flags, plan, serve_line
 from thresher.planner.estimate import GIB, gib
-from thresher.planner.settings import LONGEST
+from thresher.planner.settings import LONGEST, OBJECTS, flag
+
+CONTEXT = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
+"""Lets vLLM's other flags through. `-h` is no option, as it would match in `-cc.cudagraph_mode`."""
 
 BAR_WIDTH = 60
 PARTS = {
@@ -77,10 +81,24 @@ def _tokens(help: str, parser: Any = options.token_count) -> Any:
     return _vllm(help=help, parser=parser, metavar="TOKENS")
 
 
+def _object(*names: str, help: str) -> Any:
+    return _vllm(*names, help=help, metavar="JSON")
+
+
 def command(
-    model: Annotated[
-        str, typer.Argument(help="A name on the Hugging Face Hub, a folder or a config.json.")
-    ],
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="MODEL",
+            show_default=False,
+            help="A name on the Hugging Face Hub, a folder, a config.json, or a whole "
+            "`vllm serve` command.",
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of flags, as `vllm serve --config` takes.")
+    ] = None,
     gpu: Annotated[
         str | None, typer.Option(help="Such as H100 or a100-40gb. Default: the local GPU.")
     ] = None,
@@ -159,30 +177,107 @@ def command(
     language_model_only: Annotated[
         bool, _vllm("--language-model-only", help="Leave out the vision tower.")
     ] = False,
+    revision: Annotated[str | None, _vllm(help="A branch, tag or commit on the Hub.")] = None,
+    trust_remote_code: Annotated[
+        bool, _vllm("--trust-remote-code", help="Let vLLM run an unknown model's own code.")
+    ] = False,
+    hf_overrides: Annotated[str | None, _object(help="Changes to config.json.")] = None,
+    quantization: Annotated[
+        str | None, _vllm("--quantization", "-q", help="Quantize on loading, such as fp8.")
+    ] = None,
+    cpu_offload_gb: Annotated[
+        float | None, _vllm(help="GiB of each GPU's weights to keep on the host.")
+    ] = None,
+    speculative_config: Annotated[str | None, _object(help="The draft's method and size.")] = None,
+    enable_lora: Annotated[
+        bool, _vllm("--enable-lora", help="Reserve slots for adapters.")
+    ] = False,
+    max_loras: Annotated[int, _vllm(help="Adapters per batch.")] = 1,
+    max_lora_rank: Annotated[int, _vllm(help="Largest rank of an adapter.")] = 16,
+    fully_sharded_loras: Annotated[
+        bool, _vllm("--fully-sharded-loras", help="Divide both halves of each adapter.")
+    ] = False,
+    mamba_cache_dtype: Annotated[str, _vllm(help="Type of a hybrid's states.")] = "auto",
+    mamba_ssm_cache_dtype: Annotated[str, _vllm(help="Type of the SSM's state alone.")] = "auto",
+    mamba_cache_mode: Annotated[
+        str, _vllm(help="States kept for prefixes: align or all.")
+    ] = "none",
+    limit_mm_per_prompt: Annotated[
+        str | None, _object(help="Images and videos per request.")
+    ] = None,
+    mm_processor_kwargs: Annotated[str | None, _object(help="Of these, max_pixels counts.")] = None,
+    mm_encoder_tp_mode: Annotated[
+        str, _vllm(help="With data, each GPU has the tower.")
+    ] = "weights",
+    skip_mm_profiling: Annotated[
+        bool, _vllm("--skip-mm-profiling", help="Reserve nothing for encoding images.")
+    ] = False,
+    num_gpu_blocks_override: Annotated[int | None, _vllm(help="Pages, taken as given.")] = None,
+    disable_hybrid_kv_cache_manager: Annotated[
+        bool, _vllm("--disable-hybrid-kv-cache-manager", help="Keep all tokens in every layer.")
+    ] = False,
+    async_scheduling: Annotated[bool | None, _switch("Default: on.")] = None,
+    max_cudagraph_capture_size: Annotated[int | None, _tokens("Largest graph.")] = None,
+    compilation_config: Annotated[
+        str | None, _object(help="Its mode, cudagraph_mode and capture sizes count.")
+    ] = None,
 ) -> None:
     """Predict whether a model fits in vLLM, and how many tokens its KV cache will hold.
 
-    Needs no GPU and no weights. Defaults are those of `vllm serve`.
+    Needs no GPU and no weights. Defaults are those of `vllm serve`. Its other flags are passed
+    over, and a note names those that may change the memory.
     """
-    flags = locals()
+    if "-h" in (words or ()):
+        print(context.get_help())
+        return
+    line = serve_line.read(words or (), _takes_value(context), config)
+    if line.model is None:
+        raise typer.BadParameter("a model or a `vllm serve` command is needed", param_hint="MODEL")
+    given = _merged(context, line)
     result = plan(
-        model,
-        EngineSettings(**{field.name: flags[field.name] for field in fields(EngineSettings)}),
-        gpu=gpu,
-        gpu_memory=gpu_memory,
-        gpu_memory_in_use=gpu_memory_in_use or 0,
-        vllm_version=vllm_version,
-        host_memory_share=host_memory_share,
-        host_memory=host_memory,
-        calibration=calibration,
-        decode_screen=decode_screen,
-        measured=dict(map(_measurement, measured or ())),
-        want_concurrency=want_concurrency,
+        line.model,
+        EngineSettings(**{field.name: given[field.name] for field in fields(EngineSettings)}),
+        gpu=given["gpu"],
+        gpu_memory=given["gpu_memory"],
+        gpu_memory_in_use=given["gpu_memory_in_use"] or 0,
+        vllm_version=given["vllm_version"],
+        host_memory_share=given["host_memory_share"],
+        host_memory=given["host_memory"],
+        calibration=given["calibration"],
+        decode_screen=given["decode_screen"],
+        measured=dict(map(_measurement, given["measured"] or ())),
+        want_concurrency=given["want_concurrency"],
+        other_flags=line.passed_on,
     )
-    if as_json:
+    more = *flags.notes(line.in_file), *flags.variable_notes(line.variables)
+    result = replace(result, notes=[*result.notes, *more])
+    if given["as_json"]:
         output.print_json(result.to_json())
     else:
         _print(result)
+
+
+def _takes_value(context: typer.Context) -> dict[str, bool]:
+    """For each spelling of each of this command's flags."""
+    return {
+        name: not getattr(option, "is_flag", False)
+        for option in context.command.params
+        for name in (*option.opts, *option.secondary_opts)
+        if name.startswith("-") and name != "--config"
+    }
+
+
+def _merged(context: typer.Context, line: serve_line.ServeLine) -> dict[str, Any]:
+    """Each flag's value. One that is given beside a pasted command or a file replaces theirs."""
+    given = context.command.make_context("plan", line.known, parent=context.parent).params
+    for name, value in context.params.items():
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE":
+            given[name] = value
+    for name in OBJECTS:
+        own = serve_line.read_object(flag(name), given[name]) if given[name] else {}
+        given[name] = line.objects.get(name, {}) | own
+    return given
 
 
 def _bar(result: MemoryPlan) -> Text:

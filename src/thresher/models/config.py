@@ -1,8 +1,9 @@
 """A model's config.json, from a folder or the Hugging Face Hub, and its attention's shape."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from thresher.errors import ThresherError
 from thresher.files import read_json
@@ -10,6 +11,20 @@ from thresher.models.fields import Fields
 from thresher.models.rope import has_positions, read_rope
 from thresher.policy.record import AttentionShape
 from thresher.validation import count, named
+
+
+def _updated(
+    document: dict[str, Any], overrides: Mapping[str, Any], nested: bool = False
+) -> dict[str, Any]:
+    updated = dict(document)
+    if "rope_parameters" in overrides and "rope_scaling" in updated:  # its older name
+        updated["rope_parameters"] = updated.pop("rope_scaling")
+    for name, value in overrides.items():
+        merges = nested or (name.endswith("_config") and name != "quantization_config")
+        if merges and isinstance(updated.get(name), dict) and isinstance(value, dict):
+            value = _updated(updated[name], value, nested=True)
+        updated[name] = value
+    return updated
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,14 @@ class ModelConfig:
         """The language model's part, which multimodal models nest."""
         nested = (self.document.get(key) for key in ("text_config", "llm_config"))
         return next((part for part in nested if isinstance(part, dict)), self.document)
+
+    @property
+    def nested(self) -> bool:
+        return self.text is not self.document
+
+    def overridden(self, overrides: Mapping[str, Any]) -> Self:
+        """As by vLLM's `--hf-overrides`: nested configs are updated, and other fields replaced."""
+        return replace(self, document=_updated(self.document, overrides))
 
     def size(self, *names: str, default: int | None = None) -> int:
         """The first of these fields that is set."""
@@ -64,17 +87,25 @@ class ModelConfig:
             )
 
 
-def load_config(model: str) -> ModelConfig:
+def load_config(model: str, revision: str | None = None) -> ModelConfig:
     """`model` is a folder or a name on the Hub."""
     if Path(model).is_dir():
         return ModelConfig(model, read_json(Path(model, "config.json")), Path(model))
     from huggingface_hub import hf_hub_download
 
     try:
-        path = hf_hub_download(model, "config.json")
+        path = hf_hub_download(model, "config.json", revision=revision)
     except (OSError, ValueError) as error:
         raise ThresherError(
             f"{model} is not a folder, and the Hugging Face Hub gave no model of that name "
-            f"({type(error).__name__})"
+            f"{f'at the revision {revision} ' if revision else ''}({type(error).__name__})"
         ) from None
     return ModelConfig(model, read_json(Path(path)), Path(path).parent)
+
+
+def find_config(model: str, revision: str | None = None) -> ModelConfig:
+    """For commands that load no weights, `model` may also be the config's own file."""
+    path = Path(model)
+    if not path.is_file() and (path.is_dir() or path.suffix.lower() != ".json"):
+        return load_config(model, revision)
+    return ModelConfig(model, read_json(path), path.parent if path.name == "config.json" else None)

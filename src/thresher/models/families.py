@@ -1,4 +1,4 @@
-"""The architectures that can be sized. Any other is refused."""
+"""The architectures whose layers are known exactly, and are checked against real starts."""
 
 from dataclasses import dataclass, field
 from typing import Any

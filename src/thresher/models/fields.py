@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from thresher.errors import ThresherError
-from thresher.validation import convert, count, named
+from thresher.validation import convert, count, named, number
 
 MAX_LAYERS = 1024
 
@@ -53,6 +53,9 @@ class Fields:
 
     def optional(self, name: str, default: int = 0) -> int:
         return default if self.get(name) is None else self.size(name, low=min(default, 1))
+
+    def number(self, name: str) -> float:
+        return number(self.require(name, float), name, high=1 << 30)
 
     def flag(self, name: str) -> bool:
         if not isinstance(self.get(name), bool | None):

@@ -135,35 +135,51 @@ def llama4(fields: Fields) -> list[Layer]:
     ]
 
 
-def deepseek(fields: Fields) -> list[Layer]:
+def latent(fields: Fields) -> Latent:
     sizes = map(fields.size, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     if "q_lora_rank" not in fields.values:  # null has a meaning
         fields.size("q_lora_rank")
     heads, q_rank = fields.size("num_attention_heads"), fields.optional("q_lora_rank")
-    latent = Latent(heads, q_rank, next(sizes), next(sizes), next(sizes), next(sizes))
-    return [(latent, mlp) for mlp in _deepseek_mlps(fields)]
+    return Latent(heads, q_rank, next(sizes), next(sizes), next(sizes), next(sizes))
+
+
+def indexer(fields: Fields) -> Indexer:
+    return Indexer(*map(fields.size, ("index_n_heads", "index_head_dim", "index_topk")))
+
+
+def sparse_latents(fields: Fields) -> list[Latent]:
+    """Each layer's, with an indexer unless it reuses the choice of the layer before."""
+    sharing = replace(latent(fields), sparse=True)
+    choosing = replace(sharing, indexer=indexer(fields))
+    pattern = fields.read("index_topk_pattern", list[str] | str)
+    every, offset = fields.optional("index_topk_freq", 1), 2
+    if fields.get("index_skip_topk_offset") is not None:
+        offset = fields.size("index_skip_topk_offset", low=0)
+
+    def shares(i: int) -> bool:
+        return "S" in pattern[i : i + 1] if pattern else max(i - offset + 1, 0) % every > 0
+
+    return [sharing if shares(i) else choosing for i in range(fields.num_layers)]
+
+
+def deepseek(fields: Fields) -> list[Layer]:
+    attention = latent(fields)
+    return [(attention, mlp) for mlp in _deepseek_mlps(fields)]
 
 
 def deepseek_sparse(fields: Fields) -> list[Layer]:
-    indexer = Indexer(*map(fields.size, ("index_n_heads", "index_head_dim", "index_topk")))
-    pattern, every = (
-        fields.read("index_topk_pattern", list[str] | str),
-        fields.optional("index_topk_freq", 1),
-    )
-    offset = fields.size("index_skip_topk_offset", low=0)
-    layers: list[Layer] = []
-    for i, (latent, mlp) in enumerate(deepseek(fields)):
-        assert isinstance(latent, Latent)
-        shares = "S" in pattern[i : i + 1] if pattern else max(i - offset + 1, 0) % every
-        layers.append((replace(latent, sparse=True, indexer=None if shares else indexer), mlp))
-    return layers
+    return list(zip(sparse_latents(fields), _deepseek_mlps(fields), strict=True))
 
 
-def qwen_hybrid(fields: Fields) -> list[Layer]:
+def delta_net(fields: Fields) -> Recurrent:
     names = "num_value_heads", "value_head_dim", "num_key_heads", "key_head_dim", "conv_kernel_dim"
     heads, head_dim, groups, state, kernel = (fields.size(f"linear_{name}") for name in names)
     float32 = fields.get("mamba_ssm_dtype") == "float32"
-    delta = Recurrent(heads, head_dim, groups, state, kernel, float32, "linear_attn", delta=True)
+    return Recurrent(heads, head_dim, groups, state, kernel, float32, "linear_attn", delta=True)
+
+
+def qwen_hybrid(fields: Fields) -> list[Layer]:
+    delta = delta_net(fields)
     attention = replace(_attention(fields), gated=fields.flag("attn_output_gate"))
     full = _every(fields, "full_attention_interval", _RECURRENT, 4)
     mlps = _qwen_mlps(fields) if "num_experts" in fields.values else [_mlp(fields)] * len(full)
@@ -200,13 +216,12 @@ def nemotron_h(fields: Fields) -> list[Layer]:
         return Recurrent(heads, head_dim, groups, state, kernel, float32, "mixer")
 
     def experts() -> Experts:
-        if fields.get("moe_latent_size"):
-            raise ThresherError("experts with a moe_latent_size cannot be sized")
         width = fields.size("moe_shared_expert_intermediate_size")
         width *= fields.optional("n_shared_experts")
         routed = _experts(fields, fields.size("moe_intermediate_size"), width, "mixer")
         shared = routed.shared and replace(routed.shared, gated=False)
-        return replace(routed, expert=replace(routed.expert, gated=False), shared=shared)
+        expert, latent = replace(routed.expert, gated=False), fields.optional("moe_latent_size")
+        return replace(routed, expert=expert, shared=shared, latent=latent)
 
     readers: dict[str, Callable[[], Sublayer]] = {
         "M": mamba,

@@ -33,14 +33,29 @@ class Scheme:
 FP8 = Scheme("FP8", 8)
 MXFP4 = Scheme("MXFP4", 4, (1, 32), 8)
 NVFP4 = Scheme("NVFP4", 4, (1, 16), 8)
+MXFP8 = Scheme("MXFP8", 8, (1, 32), 8)
 _MODELOPT = {
     "FP8": FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": replace(FP8, group=(1, WHOLE)),
     "FP8_PB_WO": replace(FP8, group=(128, 128)),
-    "MXFP8": Scheme("MXFP8", 8, (1, 32), 8),
+    "MXFP8": MXFP8,
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
 }
+_ON_LOADING = {
+    "fp8": ("layers", FP8),
+    "fp8_per_tensor": ("layers", FP8),
+    "fp8_per_block": ("layers", _MODELOPT["FP8_PB_WO"]),
+    "fp8_per_channel": ("layers", _MODELOPT["FP8_PER_CHANNEL_PER_TOKEN"]),
+    "mxfp8": ("layers", MXFP8),
+    "bitsandbytes": ("layers", Scheme("NF4", 4, (1, 64))),
+    "experts_int8": ("experts", Scheme("INT8", 8, (1, WHOLE))),
+    "int8_per_channel_weight_only": ("experts", Scheme("INT8", 8, (1, WHOLE))),
+    "nvfp4_per_token": ("experts", NVFP4),
+}
+"""The values of vLLM's `--quantization` that quantize a plain checkpoint, and what of it."""
+
+_EXPERT_PARTS = {".w1": ".gate_proj", ".w2": ".down_proj", ".w3": ".up_proj"}
 _ROOTS = ("model.language_model.", "language_model.model.", "model.", "backbone.", "")
 
 
@@ -61,7 +76,8 @@ class Modules:
                 expressions += map(fnmatch.translate, (pattern, f"{pattern}.*"))
             else:
                 root = next(filter(pattern.startswith, _ROOTS))
-                self._names.add(pattern.removeprefix(root).strip("."))
+                name = pattern.removeprefix(root).strip(".")
+                self._names.add(re.sub(r"\.w[123]$", lambda old: _EXPERT_PARTS[old[0]], name))
         try:
             self._expressions = [re.compile(expression) for expression in expressions]
         except re.error as error:
@@ -91,14 +107,33 @@ class Quantization:
         return bool(self._rules)
 
     @property
+    def schemes(self) -> set[Scheme]:
+        return {scheme for _, scheme in self._rules if scheme}
+
+    @property
     def has_fp8(self) -> bool:
-        return any(scheme and scheme.name == FP8.name for _, scheme in self._rules)
+        return any(scheme.name == FP8.name for scheme in self.schemes)
 
     def scheme(self, name: str) -> Scheme | None:
         """`name` is such as `layers.3.mlp.up_proj` or `lm_head`."""
         if name not in self._known:
             self._known[name] = next((s for modules, s in self._rules if name in modules), None)
         return self._known[name]
+
+
+class DraftQuantization(Quantization):
+    """Of a model's own draft layers. Checkpoints list them as `mtp`, or after the other layers."""
+
+    def __init__(self, target: Quantization, target_layers: int) -> None:
+        super().__init__(target._rules, target.kv_dtype)
+        self._first = target_layers
+
+    def scheme(self, name: str) -> Scheme | None:
+        if not name.startswith("layers."):
+            return None
+        _, index, rest = name.split(".", 2)
+        following = super().scheme(f"layers.{self._first + int(index)}.{rest}")
+        return following if super().scheme(f"mtp.{name}") else None
 
 
 def _row_group(fields: Fields) -> tuple[int, int]:
@@ -186,8 +221,10 @@ def _compressed_tensors(fields: Fields) -> list[Rule]:
 
 
 _METHODS = {
+    "auto-round": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
+    "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
@@ -204,11 +241,19 @@ def _kv_dtype(fields: Fields) -> str:
     return word if word in ("fp8", "nvfp4") else "auto"
 
 
-def read_quantization(document: Mapping[str, Any] | None) -> Quantization:
-    """From a `quantization_config`, or from the whole of ModelOpt's hf_quant_config.json."""
+def read_quantization(
+    document: Mapping[str, Any] | None, fp4_experts: bool = False
+) -> Quantization:
+    """From a `quantization_config`, or from the whole of ModelOpt's hf_quant_config.json.
+
+    With `fp4_experts`, an FP8 config holds for all but the routed experts, as in DeepSeek V4.
+    """
     if not document:
         return Quantization()
     fields = Fields(Fields(document).part("quantization").values or document)
+    if fp4_experts and fields.word("quant_method") == "fp8":
+        experts = NVFP4 if fields.word("moe_quant_algo") == "nvfp4" else MXFP4
+        return Quantization([(Modules(["experts"]), experts), *_fp8(fields)])
     method = "modelopt" if fields.get("quant_algo") else fields.require("quant_method", str).lower()
     if method not in _METHODS:
         raise UnknownQuantization(method)
@@ -217,3 +262,14 @@ def read_quantization(document: Mapping[str, Any] | None) -> Quantization:
         (Modules(names), None) for name in lists if (names := fields.read(name, list[str]))
     ]
     return Quantization(left_alone + _METHODS[method](fields), _kv_dtype(fields))
+
+
+def on_loading(method: str) -> Quantization:
+    """What vLLM's `--quantization` makes of a checkpoint that is not quantized."""
+    if method not in _ON_LOADING:
+        raise ThresherError(
+            f"--quantization {method} needs a checkpoint that is quantized already, and this one "
+            f"is not; those that can be planned for it are {', '.join(_ON_LOADING)}"
+        )
+    modules, scheme = _ON_LOADING[method]
+    return Quantization([(Modules([modules]), scheme)])

@@ -42,7 +42,7 @@ def read_rope(fields: Fields) -> Rope:
     """Of the layers with full attention, where the kinds of layer differ."""
     scaling = fields.part("rope_scaling", "rope_parameters")
     settings = Fields(
-        {**fields.values, **(scaling.part("full_attention").values or scaling.values)}
+        {**fields.values, **(scaling.part("full_attention", "compress").values or scaling.values)}
     )
     kind = settings.word("rope_type", "type") or "default"
     positions = fields.size(*_POSITIONS)

@@ -48,6 +48,20 @@ def _tensors(header: "SafetensorsFileMetadata") -> Iterator[Stored]:
         yield Stored(name, end - start, math.prod(shape) * cast)
 
 
+def hub_tensors(model: str, revision: str | None) -> Iterator[Stored]:
+    """Of a model on the Hub, of whose files only the headers are downloaded."""
+    import huggingface_hub as hub
+
+    try:
+        headers = hub.get_safetensors_metadata(model, revision=revision).files_metadata
+    except Exception as error:  # the errors of its HTTP client share no base with its own
+        raise ThresherError(
+            f"the Hugging Face Hub gave no safetensors of {model} ({type(error).__name__})"
+        ) from None
+    for header in headers.values():
+        yield from _tensors(header)
+
+
 def stored_tensors(folder: Path) -> Iterator[Stored]:
     """Nothing if the folder has no weights. Raises if they are incomplete or damaged."""
     for path in _files(folder):

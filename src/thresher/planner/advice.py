@@ -1,4 +1,8 @@
-"""Searches over settings: the longest context, the smallest layouts, and changes that fit."""
+"""Searches over settings: the longest context, the smallest layouts, and changes that fit.
+
+What is advised must hold at the cautious end of every estimate, since a start that fails costs
+more than memory that is left over.
+"""
 
 import math
 from bisect import bisect_left
@@ -23,20 +27,24 @@ _POWERS = (1, 2, 4, 8)
 _ONE_GPU = {f"{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "data", "decode_context")}
 
 
-def _starts(scenario: Scenario) -> bool:
+def _surely_starts(scenario: Scenario) -> bool:
     with suppress(ThresherError):  # a combination that vLLM refuses
-        return evaluate(scenario).fits
+        return evaluate(scenario).surely_fits
     return False
 
 
-def _longest(scenario: Scenario) -> int:
+def _longest(scenario: Scenario, cautious: bool = False) -> int:
     """Each length is planned anew, since batches and workspaces grow with it.
 
     The first engine changes how it batches at one length, so either side of it is searched apart.
     """
 
     def fails(length: int) -> bool:
-        return not _starts(scenario.changed(max_model_len=length))
+        changed = scenario.changed(max_model_len=length)
+        with suppress(ThresherError):
+            outcome = evaluate(changed)
+            return bool(outcome.cautious_shortfall) if cautious else not outcome.fits
+        return True
 
     limit = max(scenario.model_limit, scenario.max_len)
     edge = min(UNCHUNKED_LENGTH * scenario.release.first_engine, limit)
@@ -50,8 +58,11 @@ def _longest(scenario: Scenario) -> int:
 def longest_context(outcome: Outcome) -> Estimate:
     """The largest `--max-model-len` that starts, or 0. Its range follows the budget's."""
     scenario, budget = outcome.scenario, outcome.stage.budget
-    errors = (end - budget.value for end in budget)
-    return Estimate(*(_longest(replace(scenario, budget_error=error)) for error in errors))
+    hopeful = replace(scenario, budget_error=budget.high - budget.value)
+    likely = _longest(scenario)
+    if budget.low == budget.high:
+        return Estimate.exactly(likely)
+    return Estimate(likely, _longest(scenario, cautious=True), _longest(hopeful))
 
 
 def _serving(layout: Scenario, requests: int) -> Outcome | None:
@@ -66,7 +77,7 @@ def _serving(layout: Scenario, requests: int) -> Outcome | None:
         layout = layout.changed(enable_expert_parallel=True)
     for parts in () if uneven_split(layout) else _POWERS:
         outcome = evaluate(layout.changed(decode_context_parallel_size=parts))
-        if outcome.fits and outcome.concurrency >= requests and not outcome.graphs_lack:
+        if outcome.surely_fits and outcome.least_concurrency >= requests:
             return outcome
         if outcome.concurrency * _POWERS[-1] < requests * parts:
             break
@@ -116,43 +127,52 @@ def smallest_layouts(scenario: Scenario, requests: int) -> list[Outcome]:
 
 
 def _other_budgets(outcome: Outcome) -> Iterator[dict[str, Any]]:
-    """One that is larger by what the cache lacks, then the largest that is free."""
-    scenario, lacking = outcome.scenario, outcome.shortfall[0]
+    """The nearest come first: larger if the cache lacks memory, and smaller if the GPU does."""
+    scenario, lacking = outcome.scenario, outcome.cautious_shortfall
+    if scenario.settings.num_gpu_blocks_override:
+        return
     if given := scenario.settings.kv_cache_memory_bytes:
-        yield from (
-            {"kv_cache_memory_bytes": size}
-            for size in (given + lacking, given - lacking)
-            if size > 0
-        )
+        sizes = given + lacking, given - max(lacking, outcome.warm_up_lacks)
+        yield from ({"kv_cache_memory_bytes": size} for size in sizes if size > 0)
     elif scenario.gpu:
         percent = 100 / scenario.gpu.memory_bytes
         more = math.ceil((requested_bytes(scenario) + lacking) * percent)
-        most = math.floor((free_bytes(scenario) - outcome.stage.parts["graphs"].value) * percent)
-        yield from (
-            {"gpu_memory_utilization": p / 100} for p in (min(more, most), more) if 0 < p <= 100
-        )
+        most = min(math.floor(free_bytes(scenario) * percent), round(100 * scenario.utilization))
+        shares = *range(more, min(more + 2, 101)), *range(most, max(most - 15, 0), -1)
+        yield from ({"gpu_memory_utilization": share / 100} for share in shares)
 
 
 def _halved(name: str, size: int, least: int) -> list[dict[str, Any]]:
     return [{name: size >> n} for n in range(1, size.bit_length()) if size >> n >= least]
 
 
-def fixes(outcome: Outcome, longest: int) -> list[list[str]]:
+def _first_sure(scenario: Scenario, attempts: list[list[dict[str, Any]]]) -> list[list[str]]:
+    """Of each list of changes, the flags of the first that surely fits."""
+    changes = [
+        next((c for c in group if _surely_starts(scenario.changed(**c))), None)
+        for group in attempts
+    ]
+    return [EngineSettings(**change).flags() for change in changes if change]
+
+
+def warm_up_fixes(outcome: Outcome) -> list[list[str]]:
+    requests = _halved("max_num_seqs", outcome.scenario.batch_requests, 1)
+    return _first_sure(outcome.scenario, [list(_other_budgets(outcome)), requests])
+
+
+def fixes(outcome: Outcome, longest: Estimate) -> list[list[str]]:
     """Flags, of which any one set is enough."""
     scenario = outcome.scenario
     attempts: list[list[dict[str, Any]]] = [
         list(_other_budgets(outcome)),
-        [{"max_model_len": longest}] if longest else [],
+        [{"max_model_len": longest.low}] if longest.low else [],
         [{"kv_cache_dtype": "fp8"}],
         _halved("max_num_seqs", scenario.batch_requests, 1),
         _halved("max_num_batched_tokens", scenario.batch_tokens, 512),
         [{"enforce_eager": True}],
         [{"language_model_only": True}],
     ]
-    changes = [
-        next((c for c in group if _starts(scenario.changed(**c))), None) for group in attempts
-    ]
-    found = [EngineSettings(**change).flags() for change in changes if change]
+    found = _first_sure(scenario, attempts)
     layouts = [layout.scenario.settings for layout in smallest_layouts(scenario, 1)]
     best = {settings.gpus: settings for settings in reversed(layouts)}
     found += (best[gpus].flags(scenario.settings) for gpus in sorted(best))

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 
-from thresher.models.sublayers import Recurrent
+from thresher.models.sublayers import Recurrent, State
 from thresher.planner import activations, overheads, weights
 from thresher.planner.cache import Pool, make_pool
 from thresher.planner.checks import check
 from thresher.planner.estimate import GIB, Estimate, gib
+from thresher.planner.releases import Change
 from thresher.planner.scenario import Scenario
 from thresher.planner.workspace import workspace
+
+_UNUSABLE_SHARE = 0.5
+"""Of the sampler's need, how much more must be free. It asks for a few very large tensors, and
+torch cannot hand back cached memory in which any small tensor is still alive."""
 
 PARTS = ("weights", "activations", "overhead", "graphs", "workspace")
 
@@ -23,6 +28,7 @@ class Stage:
 
     parts: dict[str, Estimate]
     budget: Estimate
+    kept: int  # of the activations, what stays allocated
 
 
 def free_bytes(scenario: Scenario) -> int:
@@ -39,29 +45,32 @@ def requested_bytes(scenario: Scenario) -> int:
 def budgets_graphs(scenario: Scenario) -> bool:
     """If not, the graphs live in the memory that `--gpu-memory-utilization` leaves alone."""
     release = scenario.release
-    return release.measures or (release.profiles_graphs and not scenario.second_runner)
+    return release.has(
+        Change.BUDGETS_ALL_GRAPHS if scenario.second_runner else Change.BUDGETS_GRAPHS
+    )
 
 
-def _stage(scenario: Scenario, layers: range) -> Stage:
+def _stage(scenario: Scenario, layers: range, page_bytes: int) -> Stage:
     peak = activations.peak(scenario, layers)
     estimates = (
         weights.loaded(scenario, layers),
         peak.estimate,
-        overheads.overhead(scenario),
+        overheads.overhead(scenario, layers, peak),
         overheads.graphs(scenario, layers),
         workspace(scenario),
     )
     parts = dict(zip(PARTS, estimates, strict=True))
     parts |= {name: Estimate.exactly(size) for name, size in scenario.measured.items()}
-    if given := scenario.settings.kv_cache_memory_bytes:
-        return Stage(parts, Estimate.exactly(given))
+    pages = scenario.settings.num_gpu_blocks_override or 0
+    if given := pages * page_bytes or scenario.settings.kv_cache_memory_bytes:
+        return Stage(parts, Estimate.exactly(given), peak.kept)
     room = requested_bytes(scenario)
     if scenario.release.measures:
         transient = max(parts["activations"].value - peak.kept, 0)
         room = min(room, free_bytes(scenario) - max(GIB, transient * 3 // 4))
     charged = (size for name, size in parts.items() if name != "graphs" or budgets_graphs(scenario))
     used, room = Estimate.total(charged), room + scenario.budget_error
-    return Stage(parts, Estimate(room - used.value, room - used.high, room - used.low))
+    return Stage(parts, Estimate(room - used.value, room - used.high, room - used.low), peak.kept)
 
 
 @dataclass(frozen=True)
@@ -99,18 +108,30 @@ class Outcome:
     def total_concurrency(self) -> float:
         return self.concurrency * self.scenario.settings.data_parallel_size
 
-    def _cache_lacks(self, pages: int) -> int:
+    @property
+    def least_concurrency(self) -> float:
+        """At the cautious end of every stage's budget."""
         sizes = zip(self.pool.page_bytes, self.stages, strict=True)
-        return max(pages * size - stage.budget.value for size, stage in sizes)
+        pages = min(max(stage.budget.low, 0) // size for size, stage in sizes if size)
+        return pages / self.pool.request_pages(self.scenario.max_len)
 
-    def _overrun(self, graphs: bool) -> int:
+    def _cache_lacks(self, pages: int, cautious: bool) -> int:
+        budgets = (stage.budget.low if cautious else stage.budget.value for stage in self.stages)
+        sizes = zip(self.pool.page_bytes, budgets, strict=True)
+        return max(pages * size - budget for size, budget in sizes)
+
+    def _overrun(self, graphs: bool, cautious: bool = False) -> int:
         """By how much the engine asks for more than is free."""
         scenario = self.scenario
         if scenario.gpu is None:
             return 0
         wanted = max(
-            stage.budget.value
-            + sum(size.value for name, size in stage.parts.items() if name != "graphs" or graphs)
+            (stage.budget.low if cautious else stage.budget.value)
+            + sum(
+                size.high if cautious else size.value
+                for name, size in stage.parts.items()
+                if name != "graphs" or graphs
+            )
             for stage in self.stages
         )
         return wanted - scenario.budget_error - free_bytes(scenario)
@@ -120,17 +141,47 @@ class Outcome:
         """Bytes by which graphs that vLLM did not budget for exceed what it leaves free."""
         return max(self._overrun(graphs=True), 0)
 
-    def _needs(self) -> Iterator[tuple[int, str]]:
+    @property
+    def warm_up_lacks(self) -> int:
+        """Bytes that the sampler may lack when vLLM runs it again, after capturing the graphs.
+
+        A release that measures sizes its cache only after that run.
+        """
+        scenario, stage = self.scenario, self.stages[-1]
+        if scenario.gpu is None or scenario.release.measures or scenario.release.first_engine:
+            return 0
+        graphs = stage.parts["graphs"]
+        held = self.pages * self.pool.page_bytes[-1] + stage.kept
+        held += sum(stage.parts[name].value for name in ("weights", "overhead", "workspace"))
+        held += graphs.value if budgets_graphs(scenario) else graphs.high
+        if not scenario.release.has(Change.CHARGES_BUFFERS):
+            held += overheads.runner_buffers(scenario, scenario.stages[-1])
+        needed = int(activations.warm_up_bytes(scenario) * (1 + _UNUSABLE_SHARE))
+        return max(held + needed - free_bytes(scenario), 0)
+
+    def _needs(self, cautious: bool = False) -> Iterator[tuple[int, str]]:
         scenario, settings, release = self.scenario, self.scenario.settings, self.scenario.release
-        pages = self.pool.request_pages(scenario.max_len) + release.measures  # 0.35 keeps one
-        yield self._cache_lacks(pages), f"to cache one request of {scenario.max_len:,} tokens"
-        graphs = bool(settings.kv_cache_memory_bytes) or budgets_graphs(scenario)
-        yield self._overrun(graphs), "of free memory for what vLLM asks for"
+        pages = self.pool.request_pages(scenario.max_len) + release.has(Change.KEEPS_NULL_PAGE)
+        request = f"to cache one request of {scenario.max_len:,} tokens"
+        yield self._cache_lacks(pages, cautious), request
+        graphs = settings.sizes_cache or budgets_graphs(scenario)
+        yield self._overrun(graphs, cautious), "of free memory for what vLLM asks for"
         # Graphs are captured with a state for each request, and the GPU sets their default number.
         known = scenario.gpu or settings.max_num_seqs
-        if known and scenario.graph_tokens and release.has_second_runner:
-            requests = scenario.batch_requests * scenario.model.has(Recurrent)
-            yield self._cache_lacks(requests), f"for the states of --max-num-seqs {requests}"
+        whole = scenario.graph_sizes and scenario.compilation.whole
+        if known and whole and release.has(Change.BATCHES_IN_FLIGHT):
+            requests = scenario.batch_requests * scenario.model.has(Recurrent, State)
+            states = f"for the states of --max-num-seqs {requests}"
+            yield self._cache_lacks(requests, cautious), states
+
+    @property
+    def cautious_shortfall(self) -> int:
+        """The bytes that a GPU lacks if every estimate is at the cautious end of its range."""
+        return max(0, *(size for size, _ in self._needs(cautious=True)))
+
+    @property
+    def surely_fits(self) -> bool:
+        return not (self.cautious_shortfall or self.graphs_lack or self.warm_up_lacks)
 
     @cached_property
     def shortfall(self) -> tuple[int, str | None]:
@@ -145,4 +196,6 @@ class Outcome:
 
 def evaluate(scenario: Scenario) -> Outcome:
     check(scenario)
-    return Outcome(scenario, make_pool(scenario), [_stage(scenario, s) for s in scenario.stages])
+    pool = make_pool(scenario)
+    stages = zip(scenario.stages, pool.page_bytes, strict=True)
+    return Outcome(scenario, pool, [_stage(scenario, *stage) for stage in stages])

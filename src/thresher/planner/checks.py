@@ -34,5 +34,7 @@ def check(scenario: Scenario) -> None:
         raise ThresherError(
             f"without chunked prefill, {batch} must reach --max-model-len ({scenario.max_len})"
         )
+    if settings.fully_sharded_loras and settings.max_lora_rank % settings.tensor_parallel_size:
+        raise ThresherError("--fully-sharded-loras needs a rank that the GPUs divide evenly")
     if (parts := settings.decode_context_parallel_size) > 1:
         _check_context_parallelism(scenario, settings.tensor_parallel_size, parts)

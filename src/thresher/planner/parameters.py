@@ -8,11 +8,12 @@ from typing import NamedTuple
 from thresher.integers import round_up
 from thresher.models.architecture import Architecture
 from thresher.models.quantization import MXFP4, WHOLE, Quantization, Scheme
-from thresher.models.sublayers import Experts, Layer, Linear, Sublayer
+from thresher.models.sublayers import Experts, Layer, Linear, Sublayer, with_weights
+from thresher.planner.releases import Change
 from thresher.planner.scenario import Scenario
 
 # The models whose every pipeline stage has the embeddings and the head, and those before 0.35.
-_ENDS_EVERYWHERE = ("cohere", "cohere2", "gemma2", "granitemoe", "mixtral", "opt")
+_ENDS_EVERYWHERE = ("cohere", "cohere2", "gemma2", "gemma4_text", "granitemoe", "mixtral", "opt")
 _ENDS_ONCE_EVERYWHERE = (
     *("gemma", "gemma3_text", "gpt_neox", "gpt_oss", "granitemoehybrid", "nemotron_h"),
     *("olmo3", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next"),
@@ -41,7 +42,7 @@ def scheme_of(quantization: Quantization, layer: int, linear: Linear) -> Scheme 
 
 
 def _tensors(linear: Linear, scheme: Scheme | None, packing: Packing) -> Sizes:
-    _, outputs, inputs, copies, _ = linear
+    outputs, inputs, copies = linear.outputs, linear.inputs, linear.copies
     if scheme is None:
         return (copies * outputs * inputs * packing.dtype_bytes,)
     scale_bits = scheme.scale_bits
@@ -72,7 +73,9 @@ def _first_alike(model: Architecture, quantization: Quantization) -> list[int]:
     firsts: dict[object, int] = {}
     alike = []
     for index, layer in enumerate(model.layers):
-        linears = (linear for sublayer in layer for linear in sublayer.linears(model.hidden))
+        linears = (
+            linear for sublayer in with_weights(layer) for linear in sublayer.linears(model.hidden)
+        )
         schemes = tuple(scheme_of(quantization, index, linear) for linear in linears)
         alike.append(firsts.setdefault((layer, schemes), index))
     return alike
@@ -89,7 +92,7 @@ def _inner_tensors(
     sizes = {
         i: [
             _sublayer_tensors(quantization, i, sublayer, model.hidden, packing)
-            for sublayer in shards[i]
+            for sublayer in with_weights(shards[i])
         ]
         for i in set(alike)
     }
@@ -111,18 +114,24 @@ def _outer_tensors(
     )
 
 
+def rest_bytes(model: Architecture, dtype_bytes: int, ranks: int = 1) -> int:
+    """Of the weights outside the layers, the embeddings, the head and the tower."""
+    linears = model.rest.shard(ranks).linears(model.hidden) if model.rest else []
+    return sum(sum(_tensors(linear, None, Packing(dtype_bytes))) for linear in linears)
+
+
 def stored_bytes(model: Architecture, quantization: Quantization, dtype_bytes: int) -> int:
     """The size of the checkpoint that a config describes."""
     packed, tower = (model, quantization, Packing(dtype_bytes)), model.tower
     inner = _inner_tensors(*packed, model.layers, range(len(model.layers)))
     size = sum(map(sum, [*inner, *_outer_tensors(*packed, ranks=1)]))
-    return size + (tower.parameters * dtype_bytes if tower else 0)
+    return size + rest_bytes(model, dtype_bytes) + (tower.parameters * dtype_bytes if tower else 0)
 
 
 def stage_tensors(scenario: Scenario, layers: range) -> list[Sizes]:
     """The language model on one rank of a stage: the embeddings, each sublayer, and the head."""
     model, ranks = scenario.model, scenario.settings.tensor_parallel_size
-    kinds = _ENDS_EVERYWHERE + _ENDS_ONCE_EVERYWHERE * (not scenario.release.measures)
+    kinds = _ENDS_EVERYWHERE + _ENDS_ONCE_EVERYWHERE * (not scenario.release.has(Change.ENDS_ONCE))
     everywhere, last = model.model_type in kinds, layers.stop == len(model.layers)
     has_embeddings = everywhere or not layers.start or (last and model.tied)
     has_head = last or (everywhere and not model.name.startswith("Qwen3_5"))

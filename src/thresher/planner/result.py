@@ -32,6 +32,7 @@ class MemoryPlan:
     max_num_batched_tokens: int
     max_num_seqs: int
     gpu_memory_utilization: float | None
+    draft_tokens: int = 0
 
     fits: bool
     problem: str | None

@@ -12,14 +12,18 @@ from thresher.models import graphs
 from thresher.models.architecture import Architecture
 from thresher.models.gpus import Gpu
 from thresher.models.quantization import Quantization
-from thresher.models.sublayers import Experts, Layer, Recurrent, Sublayer
+from thresher.models.sublayers import Experts, Layer, Matrices, Recurrent, State, Sublayer
 from thresher.models.vision import Tower
+from thresher.planner.compilation import Compilation, read_compilation
 from thresher.planner.estimate import GIB
-from thresher.planner.releases import Release
+from thresher.planner.images import Images, images
+from thresher.planner.releases import SECOND_RUNNER_DRAFTS, Change, Release
 from thresher.planner.settings import DTYPE_BYTES, LONGEST, EngineSettings
+from thresher.planner.speculation import Draft
 from thresher.policy.checkpoint import Policy
 
 _SECOND_RUNNER_MOE = ("deepseek_v2", "granitemoe", "qwen2_moe")
+_SYNCHRONOUS_DRAFTS = ("ngram", "suffix", "draft_model", "medusa", "mlp_speculator")
 UNCHUNKED_LENGTH = 32768
 
 
@@ -35,9 +39,31 @@ class Scenario:
     measured: Mapping[str, int] = field(default_factory=dict)
     policy: Policy | None = None  # that `thresher serve` would serve with
     budget_error: int = 0  # bytes that the cache is supposed to get beyond the estimate
+    draft: Draft | None = None
 
     def changed(self, **settings: Any) -> Self:
         return replace(self, settings=replace(self.settings, **settings))
+
+    @property
+    def draft_tokens(self) -> int:
+        """How many tokens speculation proposes for a request in a step; 0 without it."""
+        return self.draft.tokens if self.draft else 0
+
+    @cached_property
+    def drafter(self) -> Self | None:
+        """The draft's layers as a model of their own, which runs on the last pipeline stage."""
+        if not (self.draft and self.draft.model and self.draft.quantization):
+            return None
+        alone = self.changed(
+            pipeline_parallel_size=1,
+            max_model_len=self.max_len,
+            max_num_batched_tokens=self.batch_tokens,
+            max_num_seqs=self.batch_requests,
+            kv_cache_dtype=self.kv_dtype,
+            language_model_only=True,
+        )
+        model, quantization = self.draft.model, self.draft.quantization
+        return replace(alone, model=model, quantization=quantization, stored_ratio=None, draft=None)
 
     @property
     def with_thresher(self) -> bool:
@@ -59,7 +85,7 @@ class Scenario:
     @property
     def hopper_kernels(self) -> bool:
         """Whether 4-bit weights run on Machete and Triton, and not on Marlin."""
-        return self.hopper and self.release.has_second_runner
+        return self.hopper and self.release.has(Change.HOPPER_KERNELS)
 
     @cached_property
     def blackwell(self) -> bool:
@@ -78,16 +104,26 @@ class Scenario:
     def utilization(self) -> float:
         return self.settings.gpu_memory_utilization or self.release.utilization
 
+    @cached_property
+    def images(self) -> Images:
+        return images(self.model.tower, self.settings)
+
     @property
     def tower(self) -> Tower | None:
-        return None if self.settings.language_model_only else self.model.tower
+        return self.model.tower if self.images.per_request else None
+
+    @property
+    def tower_ranks(self) -> int:
+        """How many GPUs share the tower's weights."""
+        whole = self.settings.mm_encoder_tp_mode == "data"
+        return 1 if whole else self.settings.tensor_parallel_size
 
     @property
     def model_limit(self) -> int:
         """The longest `--max-model-len` that vLLM takes for the model."""
         rope = self.model.rope
         unscaled = self.model.model_type == "gemma3_text"
-        unscaled |= rope.kind == "yarn" and self.release.measures
+        unscaled |= rope.kind == "yarn" and self.release.has(Change.YARN_IS_SCALED)
         return rope.positions if unscaled else rope.stretched
 
     @property
@@ -106,10 +142,11 @@ class Scenario:
     def _server_defaults(self) -> tuple[int, int]:
         """The tokens and the requests of a batch."""
         memory = self.gpu.memory_bytes if self.gpu else 80 * GIB
-        slow = "A100|GB10" if self.release.measures else "A100"
+        slow = "A100|GB10" if self.release.has(Change.SMALL_BATCHES_ON_GB10) else "A100"
         if memory < 70 * GIB or self._gpu_is(slow) or self.release.first_engine:
             return 2048, 256
-        return 16384 if memory >= 160 * GIB and self.release.measures else 8192, 1024
+        larger = memory >= 160 * GIB and self.release.has(Change.LARGER_BATCHES)
+        return 16384 if larger else 8192, 1024
 
     @cached_property
     def batch_tokens(self) -> int:
@@ -125,49 +162,80 @@ class Scenario:
     @property
     def sparse_prefill_tokens(self) -> int:
         """The context that DSA's workspaces are sized for."""
-        return self.max_len * (2 if self.release.measures and self.max_len > 256 * 1024 else 5)
+        less = self.release.has(Change.SMALL_SPARSE_WORKSPACE) and self.max_len > 256 * 1024
+        return self.max_len * (2 if less else 5)
 
     @cached_property
     def hybrid(self) -> bool:
-        """In 0.26 a Granite 4 counts as one, even if it has no Mamba layer."""
-        named = self.model.model_type == "granitemoehybrid" and self.release.number == (0, 26)
-        return named or self.model.has(Recurrent)
+        """From 0.26 to 0.28 a Granite 4 counts as one, even if it has no Mamba layer."""
+        named = self.model.model_type == "granitemoehybrid"
+        named &= (0, 26) <= self.release.number <= (0, 28)
+        return named or self.model.has(Recurrent, State)
 
     @property
     def prefix_caching(self) -> bool:
         if self.settings.enable_prefix_caching is not None:
             return self.settings.enable_prefix_caching
-        return self.release.measures or not self.hybrid
+        return self.release.has(Change.CACHES_HYBRID_PREFIXES) or not self.hybrid
 
     @cached_property
     def second_runner(self) -> bool:
-        plain = not self.model.has(Experts) or self.model.model_type in _SECOND_RUNNER_MOE
-        return self.release.measures or (
-            self.release.has_second_runner and plain and not self.hybrid
+        model, has = self.model, self.release.has
+        if self.draft and self.release.number < SECOND_RUNNER_DRAFTS.get(self.draft.method, (0, 0)):
+            return False
+        if has(Change.SECOND_RUNNER_FOR_ALL):
+            return True
+        if model.has(Experts):
+            return model.model_type in _SECOND_RUNNER_MOE and has(Change.SECOND_RUNNER_FOR_SOME_MOE)
+        if has(Change.SECOND_RUNNER_FOR_DENSE):
+            return not self.hybrid
+        early = ["Qwen3ForCausalLM"] * has(Change.SECOND_RUNNER_FOR_QWEN3)
+        early += ["LlamaForCausalLM", "MistralForCausalLM"] * has(Change.SECOND_RUNNER_FOR_LLAMA)
+        return model.name in early and (
+            has(Change.SECOND_RUNNER_FOR_SOME_MOE) or not self.quantization.quantizes
         )
 
     @property
     def tokens_in_flight(self) -> int:
-        stages = self.settings.pipeline_parallel_size
-        if not self.release.has_second_runner:
+        stages, ahead = self.settings.pipeline_parallel_size, self.settings.async_scheduling
+        if not self.release.has(Change.BATCHES_IN_FLIGHT):
             return self.batch_tokens
-        return self.batch_tokens * (stages + (self.second_runner or stages == 1))
+        if ahead is None:
+            waits = self.draft and self.draft.method in _SYNCHRONOUS_DRAFTS
+            ahead = self.second_runner or not waits
+        return self.batch_tokens * (stages + (ahead and (self.second_runner or stages == 1)))
+
+    @cached_property
+    def compilation(self) -> Compilation:
+        return read_compilation(self.settings)
+
+    @property
+    def compiles(self) -> bool:
+        return self.compilation.compiles
 
     @property
     def chunk_graphs(self) -> bool:
-        return self.with_thresher and self.model.hidden <= graphs.MAX_HIDDEN
+        """`thresher serve` asks for them only where no flag has a say in the graphs."""
+        settings = self.settings
+        chosen = settings.compilation_config or settings.max_cudagraph_capture_size
+        chosen = chosen or settings.enable_lora or settings.speculative_config
+        return self.with_thresher and self.model.hidden <= graphs.MAX_HIDDEN and not chosen
 
-    @property
-    def graph_tokens(self) -> int:
-        """The largest batch that a CUDA graph is captured for."""
-        if self.settings.enforce_eager:
-            return 0
+    @cached_property
+    def graph_sizes(self) -> list[int]:
+        """The batches, in tokens, that CUDA graphs are captured for."""
+        chosen = self.compilation
+        if not (chosen.piecewise or chosen.whole):
+            return []
+        if chosen.sizes:
+            return [size for size in chosen.sizes if size <= self.batch_tokens]
         if self.chunk_graphs:
-            return graphs.sizes(self.batch_tokens, chunks=True)[-1]
-        largest = 1024 if self.model.model_type == "gpt_oss" else min(2 * self.batch_requests, 512)
-        largest = min(largest, self.batch_tokens)
-        step = 1 if largest == self.batch_tokens else 16 if largest >= 256 else 8
-        return largest // step * step or min(largest, 4)
+            return graphs.sizes(self.batch_tokens, chunks=True)
+        most = 1024 if self.blackwell and self.release.has(Change.LARGER_BATCHES) else 512
+        largest = min(2 * self.batch_requests * (1 + self.draft_tokens), most)
+        largest = chosen.largest or (1024 if self.model.model_type == "gpt_oss" else largest)
+        sizes = graphs.sizes(min(largest, self.batch_tokens), chunks=False)
+        return sorted({*sizes, self.batch_tokens}) if largest >= self.batch_tokens else sizes
 
     @cached_property
     def stages(self) -> list[range]:
@@ -187,6 +255,8 @@ class Scenario:
                 settings.data_parallel_size,
                 settings.enable_expert_parallel,
             )
+        if isinstance(sublayer, Matrices):
+            return sublayer.shard(settings.tensor_parallel_size, settings.data_parallel_size)
         return sublayer.shard(settings.tensor_parallel_size)
 
     @cached_property

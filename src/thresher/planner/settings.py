@@ -1,10 +1,14 @@
 """vLLM's own flags, as far as they bear on memory."""
 
-from dataclasses import dataclass, fields
-from typing import Self
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from thresher.errors import ThresherError
-from thresher.validation import count, number
+from thresher.models.architecture import Architecture
+from thresher.models.sublayers import Compressed
+from thresher.validation import convert, count, named, number
 
 DTYPE_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "half": 2, "float32": 4, "float": 4}
 FP8_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc")
@@ -20,6 +24,8 @@ KV_DTYPES = (
     "nvfp4",
 )
 
+STATE_BYTES = {"auto": 0, "bfloat16": 2, "float16": 2, "float32": 4}
+
 LONGEST = -1
 """As `max_model_len`, the longest that fits."""
 
@@ -34,7 +40,24 @@ _LIMITS = {
     "max_num_batched_tokens": MAX_TOKENS,
     "max_num_seqs": MAX_TOKENS,
     "kv_cache_memory_bytes": MAX_BYTES,
+    "num_gpu_blocks_override": MAX_TOKENS,
+    "max_cudagraph_capture_size": MAX_TOKENS,
+    "max_loras": MAX_RANKS,
+    "max_lora_rank": MAX_RANKS,
 }
+_CHOICES = {
+    "dtype": DTYPE_BYTES,
+    "kv_cache_dtype": KV_DTYPES,
+    "mamba_cache_dtype": STATE_BYTES,
+    "mamba_ssm_cache_dtype": STATE_BYTES,
+    "mamba_cache_mode": ("none", "align", "all"),
+    "mm_encoder_tp_mode": ("weights", "data"),
+}
+OBJECTS = (
+    *("hf_overrides", "speculative_config", "compilation_config"),
+    *("limit_mm_per_prompt", "mm_processor_kwargs"),
+)
+"""The settings that are JSON objects."""
 
 
 def flag(name: str) -> str:
@@ -63,6 +86,28 @@ class EngineSettings:
     enable_prefix_caching: bool | None = None
     enable_chunked_prefill: bool | None = None
     language_model_only: bool = False
+    revision: str | None = None
+    trust_remote_code: bool = False
+    hf_overrides: Mapping[str, Any] | None = field(default=None, hash=False)
+    quantization: str | None = None
+    cpu_offload_gb: float | None = None  # GiB
+    speculative_config: Mapping[str, Any] | None = field(default=None, hash=False)
+    enable_lora: bool = False
+    max_loras: int = 1
+    max_lora_rank: int = 16
+    fully_sharded_loras: bool = False
+    mamba_cache_dtype: str = "auto"
+    mamba_ssm_cache_dtype: str = "auto"
+    mamba_cache_mode: str = "none"
+    limit_mm_per_prompt: Mapping[str, Any] | None = field(default=None, hash=False)
+    mm_processor_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
+    mm_encoder_tp_mode: str = "weights"
+    skip_mm_profiling: bool = False
+    num_gpu_blocks_override: int | None = None
+    disable_hybrid_kv_cache_manager: bool = False
+    async_scheduling: bool | None = None
+    max_cudagraph_capture_size: int | None = None
+    compilation_config: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
@@ -72,10 +117,17 @@ class EngineSettings:
         share = self.gpu_memory_utilization
         if share is not None and not number(share, "--gpu-memory-utilization", high=1):
             raise ThresherError("--gpu-memory-utilization must be above 0")
-        if self.kv_offloading_size is not None:
-            size = number(self.kv_offloading_size, "--kv-offloading-size", high=MAX_BYTES >> 30)
-            object.__setattr__(self, "kv_offloading_size", size or None)
-        for name, known in ("dtype", DTYPE_BYTES), ("kv_cache_dtype", KV_DTYPES):
+        for name in "kv_offloading_size", "cpu_offload_gb":
+            if getattr(self, name) is not None:
+                size = number(getattr(self, name), flag(name), high=MAX_BYTES >> 30)
+                object.__setattr__(self, name, size or None)
+        for name in OBJECTS:
+            with named(flag(name)):
+                given = convert(getattr(self, name), dict[str, Any] | None)
+            object.__setattr__(self, name, given or None)
+        method = str(self.quantization).lower()
+        object.__setattr__(self, "quantization", None if method == "none" else method)
+        for name, known in _CHOICES.items():
             value = str(getattr(self, name)).lower()
             if value not in known:
                 raise ThresherError(
@@ -87,15 +139,29 @@ class EngineSettings:
     def gpus(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
+    @property
+    def sizes_cache(self) -> bool:
+        """Whether the cache's size is given, and is not what a utilization leaves."""
+        return bool(self.kv_cache_memory_bytes or self.num_gpu_blocks_override)
+
+    def fitted_to(self, model: Architecture) -> Self:
+        """With what the model's kernels demand, which some releases do not choose themselves."""
+        fp8 = model.has(Compressed) and self.kv_cache_dtype == "auto"
+        return replace(
+            self,
+            kv_cache_dtype="fp8" if fp8 else self.kv_cache_dtype,
+            block_size=self.block_size or model.page_size or None,
+        )
+
     def flags(self, base: Self | None = None) -> list[str]:
         """The command line that sets these, as far as they differ from `base`."""
         words = []
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value == getattr(base, field.name, field.default):
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if value == getattr(base, name, setting.default):
                 continue
             if isinstance(value, bool):
-                words.append(flag(field.name if value else f"no_{field.name}"))
+                words.append(flag(name if value else f"no_{name}"))
             else:
-                words += flag(field.name), str(value)
+                words += flag(name), json.dumps(value) if name in OBJECTS else str(value)
         return words
