@@ -1,10 +1,14 @@
-"""Starts vLLM 0.26 with dummy weights on a GPU, and records how it divides the memory.
+"""Predicts starts of vLLM, makes them with dummy weights on a GPU, and compares the two.
 
-    python tests/planner/record_starts.py tests/planner/starts.json new.json --jobs 12
+    python tests/planner/record_starts.py tests/planner/unrecorded-starts.json new.json --jobs 5
 
-Each start gives a `config`, vLLM's `options` and, for a vision tower, a processor's `files`. It
-ends as soon as the cache has its size. One marked `alone` has the GPU to itself. The others share
-it, so their reading of free memory is replaced by the driver's account of their own process.
+Each start gives a `config`, vLLM's `options` and perhaps a `draft`'s config or a processor's
+`files`. One whose config holds a calibration runs on Thresher's backend. All are predicted before
+the first is made. The exit status is 1 if one does not start, or is over 1% off in tokens.
+
+Under vLLM 0.26 a start ends as soon as the cache has its size. One marked `alone` has the GPU to
+itself. The others share it, so their reading of free memory is replaced by the driver's account of
+their own process. vLLM 0.35 sizes its cache after warm-up, so each start runs whole and alone.
 """
 
 import argparse
@@ -23,12 +27,18 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 import torch
 import vllm
+from start_files import lay_out
 from vllm import LLM
 from vllm.model_executor.models import registry
 from vllm.utils.import_utils import import_pynvml
-from vllm.v1.core.kv_cache_utils import generate_scheduler_kv_cache_config
 from vllm.v1.engine import core
 
+from thresher.integrations.vllm.options import Options
+from thresher.planner import EngineSettings, plan
+from thresher.planner.releases import find_release
+
+TOLERANCE = 0.01
+MEASURES = find_release(vllm.__version__).measures
 FORK = multiprocessing.get_context("fork")
 CONTEXT_LOCK = FORK.Lock()
 
@@ -61,6 +71,8 @@ def tune_briefly():
 
 
 def size_cache(engine, config):
+    from vllm.v1.core.kv_cache_utils import generate_scheduler_kv_cache_config
+
     worker = engine.model_executor.driver_worker.worker
     core.register_all_kvcache_specs(config)
     specs = engine.model_executor.get_kv_cache_specs()
@@ -83,19 +95,43 @@ def size_cache(engine, config):
     )
 
 
+def after_warm_up(llm):
+    from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+
+    engine = llm.llm_engine.engine_core.engine_core
+    worker, cache = engine.model_executor.driver_worker.worker, engine.scheduler.kv_cache_config
+    return {
+        "vllm": vllm.__version__,
+        "gpu": torch.cuda.get_device_name(),
+        "total_bytes": worker.init_snapshot.total_memory,
+        "weights_bytes": int(worker.model_runner.model_memory_usage),
+        "gpu_blocks": cache.num_blocks,
+        "kv_tokens": get_kv_cache_capacity(engine.vllm_config, cache)[0],
+    }
+
+
+def predict(start, gpu):
+    with tempfile.TemporaryDirectory() as folder:
+        settings = EngineSettings(**lay_out(start, Path(folder)))
+        result = plan(folder, settings, gpu=gpu, vllm_version=vllm.__version__).to_json()
+    parts = "weights", "activations", "overhead", "graphs", "workspace", "kv_cache"
+    return {key: result[key] for key in (*(f"{part}_bytes" for part in parts), "kv_tokens")}
+
+
 def run(start, folder):
     """In a process of its own. Leaves result.json in `folder`, or a traceback in its log."""
     with (folder / "log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:
-        files = start.get("files", {})
-        for name, document in {"config.json": start["config"], **files}.items():
-            (folder / name).write_text(json.dumps(document))
-        if not start.get("alone"):
+        options = lay_out(start, folder) | {"skip_tokenizer_init": "files" not in start}
+        if start["predicted"]["workspace_bytes"]:
+            os.environ.update(Options().environment())
+            options["attention_backend"] = "CUSTOM"
+        if not (MEASURES or start.get("alone")):
             count_only_this_process()
         tune_briefly()
-        LLM(str(folder), load_format="dummy", skip_tokenizer_init=not files, **start["options"])
+        raise Sized(after_warm_up(LLM(str(folder), load_format="dummy", **options)))
     except Sized as sized:
         (folder / "result.json").write_text(json.dumps(sized.args[0]))
     except Exception:
@@ -126,26 +162,36 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="starts that share the GPU")
     parser.add_argument("--seconds", type=float, nargs=2, default=(3600, 3600), help="per kind")
     parser.add_argument("--logs", type=Path, help="a new folder for vLLM's logs")
+    parser.add_argument("--gpu", help="the GPU to predict for; by default the local one")
     arguments = parser.parse_args()
     starts = json.loads(arguments.starts.read_text())["starts"]
     root = arguments.logs or Path(tempfile.mkdtemp())
 
-    core.EngineCore._initialize_kv_caches = size_cache
+    for start in starts:
+        start["predicted"] = predict(start, arguments.gpu)
+        print(f"{start['name']}: {start['predicted']['kv_tokens']:,} tokens predicted", flush=True)
+
+    if not MEASURES:
+        core.EngineCore._initialize_kv_caches = size_cache
     registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM again
     gc.freeze()  # vLLM collects garbage a dozen times in a start
-    shared_seconds, alone_seconds = arguments.seconds
-    run_all([s for s in starts if not s.get("alone")], root, arguments.jobs, shared_seconds)
-    run_all([s for s in starts if s.get("alone")], root, 1, alone_seconds)
+    shared = [start for start in starts if not (MEASURES or start.get("alone"))]
+    run_all(shared, root, arguments.jobs, arguments.seconds[0])
+    run_all([start for start in starts if start not in shared], root, 1, arguments.seconds[1])
 
-    lines = []
+    lines, agreeing = [], 0
     for start in starts:
         result = root / start["name"] / "result.json"
-        if result.exists():
-            lines.append(json.dumps(start | {"measured": json.loads(result.read_text())}))
-        else:
+        if not result.exists():
             print(f"{start['name']} did not start; see {result.with_name('log')}", file=sys.stderr)
+            continue
+        measured = json.loads(result.read_text())
+        error = start["predicted"]["kv_tokens"] / measured["kv_tokens"] - 1
+        print(f"{start['name']}: {measured['kv_tokens']:,} tokens; the plan is off by {error:+.2%}")
+        agreeing += abs(error) <= TOLERANCE
+        lines.append(json.dumps(start | {"measured": measured}))
     arguments.out.write_text('{"version": 1, "starts": [\n' + ",\n".join(lines) + "\n]}\n")
-    return len(lines) != len(starts)
+    return agreeing != len(starts)
 
 
 if __name__ == "__main__":
