@@ -21,6 +21,7 @@ DENSE = ModelConfig(
     "dense",
     {"hidden_size": 256, "intermediate_size": 128, "vocab_size": 256, "num_hidden_layers": 2}
     | {"num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 48}
+    | {"layer_types": ["full_attention", "sliding_attention"]}
     | {"num_experts": 8, "num_experts_per_tok": 2},
 )
 MLA = {
@@ -85,7 +86,7 @@ def local_experts(case):
 def main(scratch):
     latent_standin.install()
     tempfile.tempdir = scratch
-    found = [*shapes.of_model(DENSE, 1), *shapes.of_model(DENSE, 2)]
+    found = shapes.of_model(DENSE, [1, 2])
     found += [s for d in (MLA, DSA) for s in shapes.modules(ModelConfig("m", d), 1, ["bfloat16"])]
     timed = [
         sized(found, "gemm", {"m": 3}),

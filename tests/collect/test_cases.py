@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from planner.examples import needs_todays_models, save, todays_models
 
 from thresher.cli.collect import duration
 from thresher.collect import grids, routing, shapes
 from thresher.collect.grids import Grid
 from thresher.collect.tables import TABLES, Case
 from thresher.collect.work import Work, least_work, pairs
+from thresher.models.config import find_config
 
 LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 LLAMA |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -83,6 +85,23 @@ def test_a_sparse_model_gives_modules_and_experts_in_its_own_quantisation(listed
     assert not values(cases, "context_attention") and not values(cases, "mla_context_module")
 
 
+def test_a_config_file_that_leaves_out_its_defaults_is_read_as_the_planner_reads_it(thresher):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    gemma = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+    Path("gemma.json").write_text(json.dumps(gemma))
+    cases = thresher("collect --dry-run --grid small --model gemma.json")[1]["cases"]
+    heads = values(cases, "context_attention", "num_heads", "head_dim", "window_size")
+    assert heads == {(8, 256, 0), (8, 256, 4096)}
+    assert (262208, 2560) in values(cases, "gemm", "n", "k")
+
+
+@needs_todays_models
+def test_every_model_that_can_be_planned_has_cases(tmp_path):
+    for name, config in todays_models().items():
+        found = shapes.of_model(find_config(str(save(tmp_path, config))), [1])
+        assert len(grids.sweep(found, Grid.SMALL, 1024)) >= 15, name
+
+
 @pytest.mark.parametrize(
     ("document", "flags", "message"),
     [
@@ -92,8 +111,8 @@ def test_a_sparse_model_gives_modules_and_experts_in_its_own_quantisation(listed
         (LLAMA, "--tables gem", "no table 'gem'"),
         (LLAMA, "--max-model-len 2M", "from 128 to 1048576"),
         (LLAMA, "--time-budget soon", "not a length of time"),
-        (LLAMA | {"hidden_size": None}, "", "'hidden_size' is missing"),
-        (LLAMA | {"num_experts": 2, "num_experts_per_tok": 4}, "", "4 of 2 experts"),
+        (LLAMA | {"hidden_size": None}, "", "'hidden_size' is null"),
+        (LLAMA | {"num_experts": 2, "num_experts_per_tok": 4}, "", "num_experts_per_tok must be"),
         (DSA | {"index_topk": "many"}, "", "index_topk must be a number"),
     ],
 )

@@ -16,7 +16,7 @@ from thresher.collect.grids import Grid
 from thresher.collect.tables import TABLES, Case
 from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
-from thresher.models.config import load_config
+from thresher.models.config import find_config
 
 FAILURES_SHOWN = 10
 SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600}
@@ -54,7 +54,12 @@ def _ranks(values: list[str] | None) -> list[int]:
 
 
 def _select(
-    model: str | None, grid: Grid, ranks: list[int], max_len: int | None, tables: set[str]
+    model: str | None,
+    revision: str | None,
+    grid: Grid,
+    ranks: list[int],
+    max_len: int | None,
+    tables: set[str],
 ) -> list[Case]:
     if max_len and not grids.MIN_LEN <= max_len <= grids.MAX_LEN:
         raise ThresherError(f"--max-model-len must be from {grids.MIN_LEN} to {grids.MAX_LEN}")
@@ -63,8 +68,8 @@ def _select(
         ranks = ranks or ([1, 2, 4, 8] if grid is Grid.FULL else [1])
         found = [shape for tp in ranks for shape in grids.built_in(grid, tp)]
     else:
-        config = load_config(model)
-        found = [shape for tp in ranks or [1] for shape in shapes.of_model(config, tp)]
+        config = find_config(model, revision)
+        found = shapes.of_model(config, ranks or [1], revision)
         longest = min(longest, max(config.max_len, grids.MIN_LEN))
     if missing := tables - {shape.table for shape in found}:
         raise ThresherError(f"{model} has nothing for {', '.join(sorted(missing))}")
@@ -139,8 +144,9 @@ def command(
     out: Annotated[Path, typer.Option(help="The collection's folder.")] = Path("thresher-tables"),
     model: Annotated[
         str | None,
-        typer.Option(help="Take shapes from this Hub name or folder. Default: built-in shapes."),
+        typer.Option(help="A Hub name, a folder or a config.json. Default: built-in shapes."),
     ] = None,
+    revision: Annotated[str | None, typer.Option(help="Of a model on the Hub.")] = None,
     grid: Annotated[
         Grid | None, typer.Option(case_sensitive=False, help="How many sizes. Default: full.")
     ] = None,
@@ -184,7 +190,7 @@ def command(
         cases = list(earlier.cases.values())
         if not cases or any(flag is not None for flag in selection):
             ranks, names = _ranks(tensor_parallel_size), _table_names(tables)
-            cases = _select(model, grid or Grid.FULL, ranks, max_model_len, names)
+            cases = _select(model, revision, grid or Grid.FULL, ranks, max_model_len, names)
         if dry_run:
             _list(session.to_do(earlier, cases, retry_failed), as_json)
             return

@@ -9,7 +9,9 @@ from itertools import product
 from thresher.collect import shapes
 from thresher.collect.shapes import BF16, FP8, FP8_BLOCK, MXFP4
 from thresher.collect.tables import CONTEXT, TABLES, Case
+from thresher.models.architecture import read_architecture
 from thresher.models.config import ModelConfig
+from thresher.models.sublayers import Attention, Experts, Mlp
 
 MIN_LEN, MAX_LEN = 128, 1 << 20
 LATTICE = 128, 512, 2048, 8192, 32768
@@ -31,19 +33,12 @@ _DENSE = ModelConfig(
     {"hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 151936}
     | {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8},
 )
-_WIDE = ModelConfig(
-    "Qwen/Qwen3-32B", _DENSE.document | {"num_attention_heads": 64, "head_dim": 128}
-)
-_MOE = ModelConfig(
-    "Qwen/Qwen3-30B-A3B",
-    {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8},
-)
-_GPT_OSS = ModelConfig(
-    "openai/gpt-oss-120b",
-    {"hidden_size": 2880, "intermediate_size": 2880, "num_experts": 128, "num_experts_per_tok": 4}
-    | {"num_hidden_layers": 36, "num_attention_heads": 64, "num_key_value_heads": 8}
-    | {"head_dim": 64, "sliding_window": 128},
-)
+_QWEN_8B, _QWEN_32B = Attention(32, 8, 128), Attention(64, 8, 128)
+_GPT_OSS = Attention(64, 8, 64), Attention(64, 8, 64, window=128)
+# Each with its model's hidden size.
+_QWEN_EXPERTS = Experts(128, 8, Mlp(768)), 2048
+_GPT_OSS_EXPERTS = Experts(128, 4, Mlp(2880)), 2880
+_DEEPSEEK_EXPERTS = Experts(256, 8, Mlp(2048)), 7168
 _MLA = ModelConfig(
     "deepseek-ai/DeepSeek-V3",
     {"architectures": ["DeepseekV3ForCausalLM"], "hidden_size": 7168, "num_attention_heads": 128}
@@ -64,16 +59,16 @@ def built_in(grid: Grid, tp: int) -> Iterator[Case]:
     """The shapes of well-known models; in the full grid also GEMMs to interpolate between."""
     dtypes = BF16, FP8, FP8_BLOCK
     distributions = shapes.DISTRIBUTIONS[:: 1 if grid is Grid.FULL else 2]
-    yield from shapes.linears(_DENSE, tp, dtypes)
-    yield from shapes.experts(_MOE, tp, dtypes, distributions)
-    yield from shapes.experts(_GPT_OSS, tp, [MXFP4], distributions)
-    yield from shapes.attention(_DENSE, tp)
+    yield from shapes.linears(read_architecture(_DENSE), tp, dtypes)
+    yield from shapes.experts(*_QWEN_EXPERTS, tp, dtypes, distributions)
+    yield from shapes.experts(*_GPT_OSS_EXPERTS, tp, [MXFP4], distributions)
+    yield from shapes.attention([_QWEN_8B], tp)
     for model in (_MLA, _DSA):
         yield from shapes.modules(model, tp, [BF16, FP8_BLOCK] if grid is Grid.FULL else [BF16])
     if grid is Grid.FULL:
         yield from shapes.gemms(list(product(LATTICE, LATTICE)), dtypes)
-        yield from shapes.experts(_MLA, tp, [FP8_BLOCK], distributions)
-        yield from shapes.attention(_WIDE, tp)
+        yield from shapes.experts(*_DEEPSEEK_EXPERTS, tp, [FP8_BLOCK], distributions)
+        yield from shapes.attention([_QWEN_32B], tp)
         yield from shapes.attention(_GPT_OSS, tp)
 
 

@@ -1,14 +1,21 @@
 """The shapes of a model's operators on one GPU, as cases that still lack their sizes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
 from thresher.collect.tables import Case, Row
 from thresher.errors import ThresherError
 from thresher.integers import round_up
+from thresher.models import quantization
+from thresher.models.architecture import Architecture, read_architecture
 from thresher.models.config import ModelConfig
 from thresher.models.fields import Fields
+from thresher.models.sublayers import Attention, Experts, Latent, Mlp
+from thresher.planner import source
+from thresher.planner.releases import find_release
+from thresher.planner.settings import EngineSettings
 from thresher.validation import named
 
 BF16, FP8, FP8_BLOCK, MXFP4 = "bfloat16", "fp8", "fp8_block", "w4a16_mxfp4"
@@ -16,6 +23,7 @@ FP8_GROUP = 128
 KV_DTYPES = BF16, FP8
 DISTRIBUTIONS = "balanced", "power_law_1.01", "power_law_1.2"
 SPARSITIES = 0.0, 0.5, 0.75, 0.9
+MAX_SPARSE_HEAD_DIM = 256
 PHASES = "context", "generation"
 
 
@@ -30,20 +38,6 @@ def _fits(dtype: str, *sizes: int) -> bool:
     return dtype != FP8_BLOCK or not any(size % FP8_GROUP for size in sizes)
 
 
-def _heads(config: ModelConfig, tp: int) -> Row:
-    shape = config.attention
-    return {
-        "num_heads": _split(shape.num_q_heads, tp, "heads"),
-        "num_key_value_heads": _split(max(shape.num_kv_heads, tp), tp, "KV heads"),
-        "head_dim": shape.head_dim,
-    }
-
-
-def _expert_count(config: ModelConfig) -> int:
-    names = "n_routed_experts", "num_local_experts", "num_experts"
-    return config.size(*(name for name in names if config.text.get(name)), default=0)
-
-
 def gemms(sizes: Sequence[tuple[int, int]], dtypes: Sequence[str]) -> Iterator[Case]:
     for dtype in dtypes:
         for n, k in sizes:
@@ -51,44 +45,43 @@ def gemms(sizes: Sequence[tuple[int, int]], dtypes: Sequence[str]) -> Iterator[C
                 yield Case("gemm", {"gemm_dtype": dtype, "n": n, "k": k})
 
 
-def linears(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Case]:
+def _heads(layer: Attention, tp: int) -> Row:
+    return {
+        "num_heads": _split(layer.num_q_heads, tp, "heads"),
+        "num_key_value_heads": _split(max(layer.num_kv_heads, tp), tp, "KV heads"),
+        "head_dim": layer.head_dim,
+    }
+
+
+def linears(model: Architecture, tp: int, dtypes: Sequence[str]) -> Iterator[Case]:
     """The projections outside experts and MLA modules. The router and the head stay bfloat16."""
-    hidden, sizes = config.size("hidden_size"), []
-    if not config.uses_mla:
-        q, kv, head_dim = _heads(config, tp).values()
-        gates = q if config.text.get("attn_output_gate") else 0
-        sizes += [((q + gates + 2 * kv) * head_dim, hidden), (hidden, q * head_dim)]
-    text, count = Fields(config.text), _expert_count(config)
-    has_dense = not count or text.optional("first_k_dense_replace")
-    widths = [
-        text.optional("intermediate_size") if has_dense else 0,
-        text.optional("shared_expert_intermediate_size"),
-        text.optional("n_shared_experts") * text.optional("moe_intermediate_size"),
-    ]
-    for width in filter(None, widths):
-        width = _split(width, tp, "MLP channels")
-        sizes += [(2 * width, hidden), (hidden, width)]
-    yield from gemms(sizes, dtypes)
-    head = round_up(config.size("vocab_size"), 64) // tp
-    yield from gemms([(n, hidden) for n in (head, count) if n], [BF16])
+    sublayers = model.sublayers()
+    routed = [one for one in sublayers if isinstance(one, Experts)]
+    parts: list[Attention | Mlp] = [one for one in sublayers if isinstance(one, Attention | Mlp)]
+    parts += [one.shared for one in routed if one.shared]
+    for part in parts:
+        if isinstance(part, Attention):
+            _heads(part, tp)
+        else:
+            _split(part.width, tp, "MLP channels")
+    matrices = (linear for part in parts for linear in part.shard(tp).linears(model.hidden))
+    yield from gemms([(linear.outputs, linear.inputs) for linear in matrices], dtypes)
+    rows = round_up(model.vocab_size, 64) // tp, *(one.count for one in routed)
+    yield from gemms([(n, model.hidden) for n in rows], [BF16])
 
 
 def experts(
-    config: ModelConfig, tp: int, dtypes: Sequence[str], distributions: Sequence[str]
+    layer: Experts, hidden: int, tp: int, dtypes: Sequence[str], distributions: Sequence[str]
 ) -> Iterator[Case]:
     """`tp` GPUs each hold a slice of every expert, or some whole experts."""
-    if not (count := _expert_count(config)):
-        return
     shape = {
-        "hidden_size": config.size("hidden_size"),
-        "inter_size": config.size("moe_intermediate_size", "intermediate_size"),
-        "topk": config.size("num_experts_per_tok", "experts_per_token", "top_k_experts"),
-        "num_experts": count,
+        "hidden_size": layer.latent or hidden,
+        "inter_size": layer.expert.width,
+        "topk": layer.topk,
+        "num_experts": layer.count,
     }
-    if shape["topk"] > count:
-        raise ThresherError(f"a token cannot choose {shape['topk']} of {count} experts")
     for slices, groups in ((tp, 1), (1, tp)):
-        if shape["inter_size"] % slices or count % groups:
+        if shape["inter_size"] % slices or layer.count % groups:
             continue
         for dtype in dtypes:
             if _fits(dtype, shape["hidden_size"], shape["inter_size"] // slices):
@@ -96,16 +89,18 @@ def experts(
                 yield from (Case("moe", key | {"distribution": name}) for name in distributions)
 
 
-def attention(config: ModelConfig, tp: int) -> Iterator[Case]:
-    heads, text = _heads(config, tp), config.text
-    sliding = text.get("sliding_window") and text.get("use_sliding_window", True)
+def attention(layers: Sequence[Attention], tp: int) -> Iterator[Case]:
     for phase in PHASES:
-        for window in (0, config.size("sliding_window")) if sliding else (0,):
+        for layer in sorted(layers, key=lambda layer: layer.window):
             for dtype in KV_DTYPES:
                 key = {"beam_width": 1, "attn_dtype": BF16, "kv_cache_dtype": dtype}
-                yield Case(f"{phase}_attention", heads | key | {"window_size": window})
-        for sparsity in SPARSITIES:
-            yield Case(f"thresher_{phase}_attention", heads | {"sparsity": sparsity})
+                key |= {"window_size": layer.window}
+                yield Case(f"{phase}_attention", _heads(layer, tp) | key)
+        for layer, sparsity in product(layers, SPARSITIES):
+            if layer.head_dim <= MAX_SPARSE_HEAD_DIM:
+                yield Case(
+                    f"thresher_{phase}_attention", _heads(layer, tp) | {"sparsity": sparsity}
+                )
 
 
 def modules(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Case]:
@@ -117,7 +112,11 @@ def modules(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Cas
     document.pop("quantization_config", None)  # a column says it, and it can run to megabytes
     listed = Fields(config.document | config.text).read("architectures", list[str])
     architecture, *_ = listed or [config.name]
-    name = Path(config.name).resolve().name if Path(config.name).is_dir() else config.name
+    name = (
+        config.folder.resolve().name
+        if config.folder and Path(config.name).exists()
+        else config.name
+    )
     shape = {"model": name, "architecture": architecture, "mla_dtype": BF16}
     heads = _split(config.size("num_attention_heads"), tp, "heads")
     for phase, kv_dtype in product(PHASES, KV_DTYPES):
@@ -130,15 +129,34 @@ def modules(config: ModelConfig, tp: int, dtypes: Sequence[str]) -> Iterator[Cas
             yield Case(f"thresher_{phase}_dsa", key | indexer)
 
 
-def of_model(config: ModelConfig, tp: int) -> list[Case]:
-    """Every operator, in bfloat16 and in the checkpoint's own FP8 or MXFP4."""
-    with named(f"the config.json of {config.name}"):
-        stored = Fields(config.document).part("quantization_config")
-        method, dense = stored.word("quant_method"), [BF16]
-        if method == "fp8":
-            dense.append(FP8_BLOCK if stored.get("weight_block_size") else FP8)
-        return [
-            *linears(config, tp, dense),
-            *experts(config, tp, dense + [MXFP4] * (method == "mxfp4"), DISTRIBUTIONS),
-            *(modules(config, tp, dense) if config.uses_mla else attention(config, tp)),
-        ]
+def _architecture(config: ModelConfig) -> Architecture:
+    """vLLM is asked only for a model that the standard fields do not describe."""
+    with suppress(ThresherError):
+        return read_architecture(config)
+    return source.find_architecture(config, EngineSettings(), find_release(None), [])
+
+
+def _dtypes(config: ModelConfig, revision: str | None) -> tuple[list[str], list[str]]:
+    """Of the dense layers and of the experts. The tables have no other quantized types."""
+    schemes = set()
+    with suppress(quantization.UnknownQuantization):
+        schemes = source.read_checkpoint_quantization(config, revision).schemes
+    groups = {scheme.group for scheme in schemes if scheme.name == quantization.FP8.name}
+    dense = [BF16, *sorted({FP8_BLOCK if g == (FP8_GROUP,) * 2 else FP8 for g in groups})]
+    return dense, dense + [MXFP4] * (quantization.MXFP4 in schemes)
+
+
+def of_model(config: ModelConfig, ranks: Sequence[int], revision: str | None = None) -> list[Case]:
+    """Every operator that a table can hold, in bfloat16 and in the checkpoint's FP8 or MXFP4."""
+    model, (dense, routed) = _architecture(config), _dtypes(config, revision)
+    sublayers, cases = model.sublayers(), list[Case]()
+    plain = [one for one in sublayers if isinstance(one, Attention) and not one.narrow_v_dim]
+    for tp in ranks:
+        cases += linears(model, tp, dense)
+        for layer in sublayers:
+            if isinstance(layer, Experts) and layer.expert.gated:
+                cases += experts(layer, model.hidden, tp, routed, DISTRIBUTIONS)
+        cases += attention(plain, tp)
+        with named(f"the config.json of {config.name}"):
+            cases += modules(config, tp, dense) if model.has(Latent) else ()
+    return cases

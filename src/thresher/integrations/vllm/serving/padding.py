@@ -12,15 +12,18 @@ from thresher.paging.key_copy import BOX
 from thresher.policy.rule import key_copy_bytes
 
 
-def obstacle(vllm_config: Any) -> str | None:
-    """What keeps the pages from having a key copy."""
+def check_settings(vllm_config: Any) -> None:
     cache = vllm_config.cache_config
     reasons = {
         "pages that arrive from a KV connector or from offloading": vllm_config.kv_transfer_config
         or cache.kv_offloading_size,
         "an FP8 cache": cache.cache_dtype in FP8_NAMES,
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    for reason, holds in reasons.items():
+        if holds:
+            raise ThresherError(
+                f"the int4 decode screen does not take {reason}; pass --decode-screen exact"
+            )
 
 
 def _needed(spec: Any) -> int:
