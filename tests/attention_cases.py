@@ -1,6 +1,7 @@
 """Runs a `Problem` through one backend of `SparseAttention`."""
 
 import oracles
+import pytest
 import torch
 
 from thresher.attention.api import SparseAttention
@@ -56,12 +57,36 @@ class Layer:
     def screen(self):
         return self.attention.screen(0, self.problem.q, self.problem.kv, self.softmax)
 
-    def assert_matches_reference(self):
+    def assert_matches_reference(self, reference=None, roundings=1.5):
         """Returns the output and the counts. Rows that no kernel owns must stay untouched."""
         out, stats, counted = torch.full_like(self.problem.q, 7.0), TileStats(), TileStats()
-        expected = self.reference.attend(out.float(), counted)
+        expected = (reference or self.reference).attend(out.float(), counted)
         assert (
-            oracles.row_error(self.attend(out, stats), expected) < 1.5 * torch.finfo(out.dtype).eps
+            oracles.row_error(self.attend(out, stats), expected)
+            < roundings * torch.finfo(out.dtype).eps
         )
         assert [stats.tiles(p) for p in Phase] == [counted.tiles(p) for p in Phase]
         return out, stats
+
+
+# Chunks that start and end off every boundary, decode rows, and requests that only pad.
+MIXED = [(1, 1100), (300, 811), (0, 0), (1, 1), (129, 129), (1, 577), (7, 700)]
+LONG = [(1, 9000), (1531, 9777), (1, 130), (4097, 4097), (255, 5000), (0, 0)]
+
+
+def shape(q_heads, kv_heads, head_dim, page_size, dtype, lengths, *, gpu=True, **more):
+    options = {"num_q_heads": q_heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
+    options |= {"page_size": page_size, "dtype": dtype, "lengths": lengths, **more}
+    name = f"{q_heads}q-{kv_heads}kv-d{head_dim}-page{page_size}-{str(dtype)[6:]}"
+    return pytest.param(options, id=name, marks=[pytest.mark.gpu] * gpu)
+
+
+SHAPES = [
+    shape(3, 1, 64, 48, torch.float16, MIXED, gpu=False),
+    shape(2, 2, 128, 16, torch.float16, MIXED[:4], gpu=False, heads_first=True),
+    shape(32, 8, 128, 16, torch.bfloat16, LONG),
+    shape(16, 4, 64, 1040, torch.bfloat16, LONG, heads_first=True),
+    shape(8, 1, 256, 32, torch.bfloat16, LONG),
+    shape(40, 2, 64, 16, torch.float16, MIXED),
+]
+SMALL = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 64, "dtype": torch.float16}

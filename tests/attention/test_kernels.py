@@ -5,14 +5,13 @@ from dataclasses import replace
 import oracles
 import pytest
 import torch
-from attention_cases import DEVICE, INT4, Layer, skipping_at
+from attention_cases import DEVICE, INT4, SHAPES, SMALL, Layer, skipping_at
 
 from thresher.attention.api import with_key_copy
 from thresher.attention.call import Call, Step
 from thresher.attention.softmax import Softmax
 from thresher.attention.thresholds import Skipping, Thresholds
 from thresher.bench.cases import planted
-from thresher.gpu.devices import is_hopper
 from thresher.paging import key_copy
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
@@ -27,34 +26,6 @@ from thresher.attention.backends.triton import listing, order, padding
 from thresher.attention.backends.triton.passes import Pass
 
 every_rule = pytest.mark.parametrize("rule", [SCREENED, BLASST], ids=lambda rule: rule.name)
-# Chunks that start and end off every boundary, decode rows, and requests that only pad.
-MIXED = [(1, 1100), (300, 811), (0, 0), (1, 1), (129, 129), (1, 577), (7, 700)]
-LONG = [(1, 9000), (1531, 9777), (1, 130), (4097, 4097), (255, 5000), (0, 0)]
-
-
-def shape(q_heads, kv_heads, head_dim, page_size, dtype, lengths, *, gpu=True, **more):
-    options = {"num_q_heads": q_heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
-    options |= {"page_size": page_size, "dtype": dtype, "lengths": lengths, **more}
-    name = f"{q_heads}q-{kv_heads}kv-d{head_dim}-page{page_size}-{str(dtype)[6:]}"
-    return pytest.param(options, id=name, marks=[pytest.mark.gpu] * gpu)
-
-
-SHAPES = [
-    shape(3, 1, 64, 48, torch.float16, MIXED, gpu=False),
-    shape(2, 2, 128, 16, torch.float16, MIXED[:4], gpu=False, heads_first=True),
-    shape(32, 8, 128, 16, torch.bfloat16, LONG),
-    shape(16, 4, 64, 1040, torch.bfloat16, LONG, heads_first=True),
-    shape(8, 1, 256, 32, torch.bfloat16, LONG),
-    shape(40, 2, 64, 16, torch.float16, MIXED),
-]
-SMALL = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 64, "dtype": torch.float16}
-
-
-@pytest.fixture(params=["triton", pytest.param("sm90", marks=pytest.mark.gpu)])
-def backend(request):
-    if request.param == "sm90" and not is_hopper(torch.device("cuda")):
-        pytest.skip("needs a Hopper GPU")
-    return request.param
 
 
 def call_of(layer):

@@ -13,7 +13,7 @@ from thresher import ThresherError, TileStats
 from thresher.bench.cases import paged, planted
 
 SMALL = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "dtype": torch.float32}
-RULES = st.sampled_from(["screened", "blasst"])
+RULES = st.sampled_from(["screened", "sampled", "blasst"])
 LENGTHS = st.lists(
     st.tuples(st.sampled_from([0, 1, 1, 2, 63, 128, 129, 400]), st.integers(0, 900)).map(
         lambda pair: (pair[0], sum(pair))

@@ -22,8 +22,7 @@ from thresher.policy.rule import Phase
 
 VERSION_1 = Path(__file__).parents[1] / "policy/version-1.json"
 SHAPE = {"num_q_heads": 2, "num_kv_heads": 1, "head_dim": 64, "dtype": torch.float16}
-LIMITS = {"page_size": 16, "max_requests": 4, "max_tokens": 512, "max_kv_len": 8192}
-BACKENDS = ["triton", pytest.param("sm90", marks=pytest.mark.gpu)]
+LIMITS = {"page_size": 16, "max_requests": 4, "max_tokens": 520, "max_kv_len": 8192}
 
 
 def build(**arguments):
@@ -44,7 +43,7 @@ def run(attention, problem, layer=0, plan=None, **arguments):
 
 @pytest.mark.parametrize("name", rule.RULES)
 def test_it_gives_what_the_function_gives(name):
-    problem, stats = problem_of([(300, 1500), (1, 900), (0, 0)]), TileStats()
+    problem, stats = problem_of([(512, 2500), (1, 1900), (0, 0)]), TileStats()
     expected = thresher.paged_attention(*problem.tensors, rule=name, stats=stats)
     out, own = run(build(threshold=1e-3, rule=name), problem)
     assert oracles.row_error(out, expected) < 2e-3
@@ -81,10 +80,10 @@ def test_a_rank_takes_its_own_heads_from_a_model_s_folder(tmp_path):
         assert torch.equal(own[:, 0], whole[:, head])
 
 
-@pytest.mark.parametrize("backend", ["cpu", *BACKENDS])
+@pytest.mark.parametrize("backend", ["cpu", "triton", pytest.param("sm90", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", rule.RULES)
 def test_a_request_can_opt_out(name, backend):
-    problem = problem_of([(130, 900), (1, 900), (130, 900), (1, 900)])
+    problem = problem_of([(256, 900), (1, 900), (256, 900), (1, 900)])
     attention, dense = (
         build(threshold=0.01, rule=name, backend=backend),
         problem.q.new_zeros(4).bool(),
@@ -92,17 +91,16 @@ def test_a_request_can_opt_out(name, backend):
     all_skip, stats = run(attention, problem, plan={"dense": dense})
     dense[:2] = True
     out, half = run(attention, problem, plan={"dense": dense})
-    assert torch.equal(out[131:], all_skip[131:])
-    assert oracles.row_error(out[:131], oracles.dense(problem)[:131]) < 2e-3
+    assert torch.equal(out[257:], all_skip[257:])
+    assert oracles.row_error(out[:257], oracles.dense(problem)[:257]) < 2e-3
     for phase in Phase:
         assert 0.2 < half.sparsity_of(phase) / stats.sparsity_of(phase) < 0.8
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", rule.RULES)
 def test_launches_are_repeated_for_another_batch_in_the_same_tensors(name, backend):
     """The backend is then not called, and the result is still that of the new batch."""
-    problem, stats = problem_of([(200, 1200), (1, 1200)]), TileStats()
+    problem, stats = problem_of([(260, 1200), (1, 1200)]), TileStats()
     attention, out = build(threshold=1e-3, rule=name, backend=backend), torch.empty_like(problem.q)
     attention.plan(*problem.tensors[3:])
     attention.run(0, *problem.tensors[:3], out=out, stats=stats)
@@ -118,7 +116,6 @@ def test_launches_are_repeated_for_another_batch_in_the_same_tensors(name, backe
     assert stats.tiles() == counted.tiles()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_launches_are_not_repeated_when_anything_they_hold_has_changed(backend):
     problem, attention = problem_of([(1, 300)]), build(threshold=1e-3, backend=backend)
     (q, k, v), batch = problem.tensors[:3], problem.tensors[3:]
@@ -145,7 +142,6 @@ def test_a_layer_remembers_only_its_newest_launches():
     assert [replays.repeat(0, key) for key in (0, 1, replay.MAX_PER_LAYER)] == [False, True, True]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_workspace_is_all_that_a_run_needs(backend):
     attention = build(threshold=1e-3, backend=backend)
     held = [t for t in vars(attention._kernels.space).values() if isinstance(t, torch.Tensor)]
@@ -177,7 +173,6 @@ def test_a_graph_of_runs_follows_each_plan_and_allocates_nothing():
     assert stats.sparsity > 0.5
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_request_past_a_limit_that_no_one_checked_is_no_request(backend):
     problem = problem_of([(1, 300), (1, 900), (600, 600)])
     attention = build(threshold=1e-3, backend=backend, max_kv_len=640)

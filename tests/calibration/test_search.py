@@ -9,23 +9,25 @@ import torch
 from attention_cases import Layer
 
 import thresher
+from thresher.attention.rules.draws import draws
 from thresher.attention.softmax import Softmax
+from thresher.attention.thresholds import Skipping, Thresholds
 from thresher.bench.cases import planted
 from thresher.calibration import allocate
 from thresher.calibration.calibrate import calibrate, recall_holds
 from thresher.calibration.corpus import build_corpus
 from thresher.calibration.engine import NO_EXTRAS
 from thresher.calibration.search import fit_scale
-from thresher.calibration.thresholds import LOG2_GRID, kept_tiles, squared_errors
+from thresher.calibration.thresholds import LOG2_GRID, Queries, kept_entries
 from thresher.integrations.tokenizer import HubTokenizer
 from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.record import Goal, Record
-from thresher.policy.rule import BLASST, SCREENED, Phase
+from thresher.policy.rule import BLASST, SAMPLED, SCREENED, Phase
 
 
-@pytest.mark.parametrize("rule", [SCREENED, BLASST], ids=str)
+@pytest.mark.parametrize("rule", [SCREENED, SAMPLED, BLASST], ids=str)
 def test_one_screen_gives_the_count_and_error_of_every_threshold(rule):
     shape = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "dtype": torch.float32}
     problem, softmax = planted([(400, 1500)], sparsity=0.6, **shape), Softmax(0.05)
@@ -34,8 +36,12 @@ def test_one_screen_gives_the_count_and_error_of_every_threshold(rule):
     rows, (k, v) = torch.arange(400), kv.gather(batch.page_table[0], 1500)
     projection, norms = torch.randn(4, 16, 9), torch.rand(400) + 1
     gram = projection @ projection.mT
-    errors = squared_errors(q, rows + 1100, scores[rows // 128], k, v, softmax, gram, norms)
-    kept = kept_tiles(scores[..., :: rule.span]).sum(0)
+    drawn = draws(0, torch.arange(4), 1100 + rows[::128], scores.shape[2]).clamp(
+        min=rule.prefill_floor
+    )
+    queries = Queries(q, rows + 1100, k, v, softmax, gram, norms)
+    errors = queries.squared_errors(scores[rows // 128], drawn[rows // 128], rule.prefill_keys)
+    kept = kept_entries(scores[..., :: rule.span], drawn[..., :: rule.span]).sum(0)
     for step in (-12, -5, -2):
         stats, index = thresher.TileStats(), LOG2_GRID.index(step)
         out = thresher.paged_attention(*problem.tensors, 0.05, 2.0**step, rule.name, stats)
@@ -43,7 +49,25 @@ def test_one_screen_gives_the_count_and_error_of_every_threshold(rule):
         assert stats.tiles() == (kept[0], kept[0] - kept[index])
         expected = (change @ projection).square().sum((1, 2))
         torch.testing.assert_close(errors[:, index], expected, rtol=1e-2, atol=1e-6)
-    assert stats.sparsity > 0.3
+    assert stats.sparsity > (0.25 if rule is SAMPLED else 0.3)  # which keeps two blocks whole
+
+
+def test_the_variance_of_sampled_decode_is_its_mean_squared_error():
+    shape = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "dtype": torch.float32}
+    problem, softmax = planted([(1, 3000)], **shape), Softmax(0.2, sinks=torch.full((4,), 3.0))
+    layer, projection = Layer(problem, "cpu", SAMPLED, softmax=softmax), torch.randn(4, 16, 9)
+    k, v = problem.kv.gather(problem.batch.page_table[0], 3000)
+    queries = Queries(
+        problem.q, torch.tensor([2999]), k, v, softmax, projection @ projection.mT, None
+    )
+    predicted = queries.sampling_variance(layer.screen()[Phase.DECODE][:, ::2])
+    exact, seen = layer.attend(torch.empty_like(problem.q)), []
+    for number in range(200):  # each layer draws anew
+        layer.skipping = Skipping(None, Thresholds(torch.full((1, 4), 2.0**-5)), number)
+        change = layer.attend(torch.empty_like(exact)) - exact
+        seen.append((change.transpose(0, 1) @ projection).square().sum())
+    assert predicted[:, LOG2_GRID.index(-5)].sum() == pytest.approx(np.mean(seen), rel=0.15)
+    assert not predicted[:, 0].any()
 
 
 def test_heads_that_lose_least_skip_most():

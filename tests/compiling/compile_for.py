@@ -5,6 +5,7 @@ Prints one JSON line per kernel. A process of its own, since tests run Triton's 
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -27,7 +28,8 @@ from thresher.dsa.backends.triton.indexer import gather_keys
 from thresher.dsa.backends.triton.plan import Plan
 from thresher.dsa.backends.triton.slots import find_slots
 from thresher.dsa.synthetic import Source
-from thresher.policy.rule import RULES
+from thresher.paging import key_copy
+from thresher.policy.rule import RULES, SAMPLED
 
 
 def compile_only(function, grid):
@@ -40,6 +42,7 @@ def compile_only(function, grid):
 
 def skip_softmax(head_dim):
     problem = planted([(300, 600), (1, 600)], head_dim=int(head_dim))
+    copied = replace(problem.kv, key_copy=key_copy.empty(problem.kv.k))
     q, kv, thresholds = problem.q, problem.kv, Thresholds(torch.zeros(1, 32))
     backend.Backend.obstacle = lambda _: None
     layers = [Skipping(), Skipping(thresholds, thresholds)]
@@ -49,6 +52,8 @@ def skip_softmax(head_dim):
         )
         for layer in range(2):
             attention.attend(layer, q, kv, torch.empty_like(q), Softmax(0.1), TileStats())
+        if rule is SAMPLED:
+            attention.attend(1, q, copied, torch.empty_like(q), Softmax(0.1))
     if head_dim == "64":
         sort_items(Call(q, kv, *[None] * 5), attention._kernels.space, Pass(0, 1, 1), 132)
 

@@ -11,7 +11,7 @@ import torch
 
 pytest.importorskip("triton")
 from thresher.attention.backends.key_copy import launch as key_copy_launch
-from thresher.attention.backends.sm90 import launch
+from thresher.attention.backends.sm90 import builds
 from thresher.dsa.backends.sm90 import launch as dsa_launch
 from thresher.gpu import runtime
 
@@ -29,8 +29,12 @@ def check_build(build, capability, *structs):
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, False), (torch.float16, True)])
 def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype, softcap):
-    for build in launch.builds(head_dim, dtype, softcap, 8 if softcap else 16).values():
-        check_build(build, 90, "WorkItem", "Totals")
+    screened = builds.Variant(head_dim, dtype, softcap, 1 + softcap, 8 if softcap else 16, 64)
+    sampled = screened._replace(query_stride=2 * screened.query_stride, entry_keys=16)
+    for build in builds.attend, builds.screen, builds.decode, builds.listed:
+        check_build(build(screened), 90, "WorkItem", "Totals")
+    for build in builds.attend, builds.sampled_screen, builds.sampled_decode:
+        check_build(build(sampled), 90)
 
 
 @pytest.mark.parametrize("misread", ["i64 copy_stride;", "int num_heads, page_size;"])
@@ -64,10 +68,10 @@ def test_dsa_cuda_kernels_fit(capability):
 @pytest.mark.parametrize(
     ("capability", "family", "count"),
     [
-        (80, "skip 128", 7),
-        (90, "skip 64", 8),
-        (120, "skip 128", 7),
-        (120, "skip 256", 7),
+        (80, "skip 128", 9),
+        (90, "skip 64", 10),
+        (120, "skip 128", 9),
+        (120, "skip 256", 9),
         *((capability, "dsa", 9) for capability in SHARED_BYTES),
     ],
 )

@@ -144,11 +144,14 @@ def exact_log_probabilities(model, prompts, steps):
 @needs_vllm
 @pytest.mark.parametrize("cache", ["auto", "fp8_ds_mla"])
 def test_the_server_gives_stock_vllm_s_log_probabilities(cache, tmp_path):
-    """Rounding is how far stock vLLM is from float32. Over the FP8 cache ours also speculates."""
+    """Rounding is how far stock vLLM is from float32. Over the FP8 cache ours also speculates,
+    and over the other it first sleeps and wakes."""
     model = tiny.save_deepseek(tmp_path).to(DEVICE)
     flags = f"--kv-cache-dtype {cache} --kv-cache-memory-bytes {1 << 28} --max-num-seqs 8"
     flags += " --max-model-len 4096 --max-num-batched-tokens 1024 --gpu-memory-utilization 0.05"
-    more = ["--speculative-config", json.dumps(NGRAM)] if cache != "auto" else []
+    more = (
+        ["--speculative-config", json.dumps(NGRAM)] if cache != "auto" else ["--enable-sleep-mode"]
+    )
     commands = (
         [sys.executable, "-m", "thresher", "serve", str(tmp_path), *more],
         [*compat.SERVE_COMMAND, str(tmp_path), "--attention-backend", "FLASHMLA_SPARSE"],
@@ -156,7 +159,10 @@ def test_the_server_gives_stock_vllm_s_log_probabilities(cache, tmp_path):
     prompts, steps = [tiny.tokens(n, n) for n in (700, 2500, 513, 1300, 3001, 900)], 40
     with ExitStack() as stack:
         ours, stock = (
-            stack.enter_context(Server([*c, *flags.split()], dict(os.environ))) for c in commands
+            stack.enter_context(
+                Server([*c, *flags.split()], os.environ | {"VLLM_SERVER_DEV_MODE": "1"})
+            )
+            for c in commands
         )
         exact = exact_log_probabilities(model, prompts, steps)
         for layer in model.model.layers:
@@ -164,6 +170,10 @@ def test_the_server_gives_stock_vllm_s_log_probabilities(cache, tmp_path):
         dense = exact_log_probabilities(model, prompts, steps)
         ours.wait()
         stock.wait()
+        if cache == "auto":
+            ours.post("/sleep").close()
+            assert re.findall(r"^thresher_dsa\S+ (\d+)", ours.get("/metrics"), re.M) == ["0", "0"]
+            ours.post("/wake_up").close()
         results = [log_probabilities(running, prompts, steps) for running in (ours, stock)]
         counts = re.findall(r"^thresher_dsa_tokens_total{.*} (\d+)", ours.get("/metrics"), re.M)
         log = ours.log

@@ -15,7 +15,6 @@ import sys
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
 import psutil
@@ -26,6 +25,7 @@ import torch
 from thresher.bench.server import Server
 from thresher.calibration import tasks
 from thresher.calibration.texts import Split, builtin_texts
+from thresher.cli.main import main
 from thresher.integrations.vllm import compat
 from thresher.policy import checkpoint
 from thresher.policy.rule import Phase
@@ -82,10 +82,7 @@ def gpu_mebibytes(running):
 
 
 def probe(running, method):
-    body, headers = json.dumps({"method": method}).encode(), {"Content-Type": "application/json"}
-    with build_opener(ProxyHandler({})).open(
-        Request(f"{running.url}/collective_rpc", body, headers)
-    ) as reply:
+    with running.post("/collective_rpc", {"method": method}) as reply:
         return json.load(reply)["results"][0]
 
 
@@ -171,6 +168,37 @@ def test_a_crowded_server_stays_sound(crowded, texts):
     assert 0 < tensors[-1] <= tensors[0] + 1
     assert 0 < outside[-1] <= outside[1]
     assert cached[-1] <= max(cached[:-1])
+
+
+@pytest.mark.parametrize("rule", ["screened", "sampled"])
+def test_it_skips_the_same_after_sleeping_and_shows_metrics_meanwhile(rule, model_folder, tmp_path):
+    """Level 1 discards the cache's pool, and level 2 that of the weights too."""
+    out = str(tmp_path / "calibration.json")
+    flags = f"--rule {rule} --decode-screen int4 --target-sparse-ratio 0.6 --max-model-len 2048"
+    flags += f" --texts 2 --decode-tokens 32 --engine transformers --out {out}"
+    assert main(["calibrate", str(model_folder), *flags.split()]) == 0
+    options = {"model": str(model_folder), "cache_bytes": 1 << 28, "VLLM_SERVER_DEV_MODE": "1"}
+    with server(out, "--enable-sleep-mode", "--dtype", "bfloat16", **options) as running:
+        running.wait()
+
+        def ask():
+            before = [running.tiles(phase) for phase in Phase]
+            reply = running.complete(prompt=tiny.tokens(3000), max_tokens=20, return_token_ids=True)
+            tiles = np.subtract([running.tiles(phase) for phase in Phase], before)
+            return reply["choices"][0]["token_ids"], tiles.tolist()
+
+        expected = ask()
+        assert all(skipped > 0.2 * seen > 0 for seen, skipped in expected[1])
+        for level in 1, 2:
+            counted = running.tiles(Phase.DECODE)
+            running.post(f"/sleep?level={level}").close()
+            assert json.loads(running.get("/is_sleeping"))["is_sleeping"]
+            assert running.tiles(Phase.DECODE) == counted
+            running.post("/wake_up").close()
+            if level == 2:
+                running.post("/collective_rpc", {"method": "reload_weights"}).close()
+            assert ask() == expected
+        assert not re.search(r"ERROR|Traceback", running.log)
 
 
 def top_kl(stock, ours):

@@ -57,7 +57,7 @@ def test_a_smaller_budget_skips_less(stored):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (("version",), 2, "upgrade"),
+        (("version",), 3, "upgrade"),
         (("rule", "tile_keys"), 32, "no kernels"),
         (("rule", "query_stride"), 4, "no kernels"),
         (("model", "num_layers"), 3, "do not cover"),

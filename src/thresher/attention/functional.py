@@ -41,7 +41,8 @@ def paged_attention(
         softmax_scale: `head_dim ** -0.5` by default.
         threshold: a tile is skipped if its best probability, relative to the row's largest,
             is under this. In [0, 1): a number, `[num_q_heads]`, or None to skip nothing.
-        rule: "screened", or "blasst" for ModelOpt's decisions.
+        rule: "screened"; "blasst" for ModelOpt's decisions; or "sampled", under which keys whose
+            share of the softmax is under the threshold are sampled, not dropped.
         stats: receives the counts of tiles seen and skipped.
         decode_threshold: replaces `threshold` for requests with one new token; 0 skips nothing.
         out: where to write. Its rows that belong to no request are left as they are.

@@ -7,20 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from thresher.attention.call import Step
+from thresher.attention.call import Call
 from thresher.attention.softmax import Softmax
 from thresher.attention.thresholds import SKIP_NOTHING
 from thresher.paging import key_copy
 from thresher.paging.batch import Request
-from thresher.paging.cache import PagedKV
 from thresher.policy.routing import Routing
 from thresher.policy.rule import (
     BLOCK_ROWS,
     LENGTH_STEP,
     LOCAL_KEYS,
-    TAIL_BLOCKS,
     TILE_KEYS,
     Phase,
+    Rule,
 )
 
 
@@ -52,6 +51,8 @@ class Run:
     items: list[WorkItem]
     k: Tensor
     v: Tensor
+    layer: int
+    first_head: int
     copied_k: Tensor | None = None  # as the key copy gives them back
 
     def queries(self, q: Tensor, stride: int = 1) -> tuple[Tensor, Tensor]:
@@ -81,8 +82,10 @@ class Run:
         return seen, seen & ((tiles == 0) | (tiles >= (starts - LOCAL_KEYS) // TILE_KEYS))
 
 
-def runs(kv: PagedKV, step: Step, routing: Routing, query_stride: int) -> Iterator[Run]:
+def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
     """Each prefill block alone, then decode requests, together where they share their pages."""
+    kv, step, (_, tail_blocks, _) = call.kv, call.step, rule.probes
+    where = call.skipping.layer, call.skipping.first_head
     batch, decodes = step.batch, dict[tuple[int, ...], list[WorkItem]]()
     for request in batch.requests():
         number, token, q_len, kv_len = request
@@ -97,10 +100,14 @@ def runs(kv: PagedKV, step: Step, routing: Routing, query_stride: int) -> Iterat
             continue
         k, v = kv.gather(batch.page_table[number], kv_len)
         for row in range(0, q_len, BLOCK_ROWS):
-            stride = query_stride if q_len - row > TAIL_BLOCKS * BLOCK_ROWS else 1
+            stride = rule.query_stride if q_len - row > tail_blocks * BLOCK_ROWS else 1
             rows = min(BLOCK_ROWS, q_len - row)
             yield Run(
-                phase, [WorkItem(request, token + row, rows, start + row, skips, stride)], k, v
+                phase,
+                [WorkItem(request, token + row, rows, start + row, skips, stride)],
+                k,
+                v,
+                *where,
             )
     for items in decodes.values():
         pages = batch.page_table[items[0].request.number]
@@ -109,4 +116,4 @@ def runs(kv: PagedKV, step: Step, routing: Routing, query_stride: int) -> Iterat
         copy = kv.key_copy
         copied = None if copy is None else key_copy.read(copy, *kv.places(pages, length))
         for first in range(0, len(items), BLOCK_ROWS):
-            yield Run(Phase.DECODE, items[first : first + BLOCK_ROWS], k, v, copied)
+            yield Run(Phase.DECODE, items[first : first + BLOCK_ROWS], k, v, *where, copied)

@@ -59,6 +59,9 @@ class Skipping:
 
     prefill: Thresholds | None = None
     decode: Thresholds | None = None
+    # What a rule that samples draws by, so that ranks draw as one rank would.
+    layer: int = 0
+    first_head: int = 0
 
     def of(self, phase: Phase) -> Thresholds | None:
         return self.prefill if phase is Phase.PREFILL else self.decode
@@ -77,7 +80,7 @@ def given_thresholds(
     prefill = decode = Thresholds.given("threshold", threshold, len(heads), device)
     if decode_threshold is not None:
         decode = Thresholds.given("decode_threshold", decode_threshold, len(heads), device)
-    return lambda layer: Skipping(prefill, decode)
+    return lambda layer: Skipping(prefill, decode, layer, heads.start)
 
 
 class Calibrated:
@@ -114,7 +117,8 @@ class Calibrated:
                 raise ThresherError(
                     f"the calibration has {record.shape.num_layers} layers; got layer {layer}"
                 )
-            self._layers[layer] = Skipping(*(self._thresholds(layer, phase) for phase in Phase))
+            prefill, decode = (self._thresholds(layer, phase) for phase in Phase)
+            self._layers[layer] = Skipping(prefill, decode, layer, self._heads.start)
         return self._layers[layer]
 
     def _thresholds(self, layer: int, phase: Phase) -> Thresholds | None:

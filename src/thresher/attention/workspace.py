@@ -29,6 +29,8 @@ class Workspace:
     counts: Tensor  # [pass_blocks, num_q_heads], the lengths of the lists
     order: Tensor  # [pass_blocks * num_q_heads], the lists in the order to attend to them
     seeds: Tensor  # [probes, num_q_heads, PROBE_ROWS], each voter's reference logit
+    voters: Tensor  # [pass_blocks, num_q_heads, voters, head_dim], in the bits of the queries' type
+    voter_seeds: Tensor  # [pass_blocks, num_q_heads, voters]
     partials: Tensor  # [splits, rows, head_dim + tail]: unnormalised output, top logit and sum
     listed: Tensor  # [requests, num_kv_heads, tiles], whether the int4 screen lists a tile
     listed_counts: Tensor  # [splits, num_kv_heads], a list's length at its first split, else 0

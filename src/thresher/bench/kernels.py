@@ -179,17 +179,16 @@ def _real(
     phase = Phase.DECODE if q_len == 1 else Phase.PREFILL
     ours, _ = _planned_and_run(problem, rule, skipping, phase, softmax, layer)
     out = ours(stats)
-    # The reference is slow, so it checks the first request's last block, which has the most tiles.
-    rows = slice((q_len - 1) // BLOCK_ROWS * BLOCK_ROWS, q_len)
-    if q_len == 1 or q_len - rows.start > 1:
-        starts = batch.kv_lens.new_tensor([0, q_len - rows.start])
-        tail = replace(
-            batch, page_table=batch.page_table[:1], cu_seqlens_q=starts, kv_lens=batch.kv_lens[:1]
-        )
-        expected = torch.empty_like(q[rows])
-        reference = SparseAttention.for_batch(q[rows], kv, tail, rule, skipping, backend="cpu")
-        reference.attend(layer, q[rows], kv, expected, softmax)
-        _require(_error(out[rows], expected), name)
+    # The reference is slow, so it checks the first request's last two blocks.
+    rows = slice(max((q_len - 1) // BLOCK_ROWS - 1, 0) * BLOCK_ROWS, q_len)
+    starts = batch.kv_lens.new_tensor([0, q_len - rows.start])
+    tail = replace(
+        batch, page_table=batch.page_table[:1], cu_seqlens_q=starts, kv_lens=batch.kv_lens[:1]
+    )
+    expected = torch.empty_like(q[rows])
+    reference = SparseAttention.for_batch(q[rows], kv, tail, rule, skipping, backend="cpu")
+    reference.attend(layer, q[rows], kv, expected, softmax)
+    _require(_error(out[rows], expected), name)
     ms, peer_ms = median_ms([ours, peer.run], q.device, 20, in_graphs=q.is_cuda)
     return Timing(name, "real", stats.sparsity, _error(out, peer.run()), ms, peer.name, peer_ms)
 

@@ -68,19 +68,23 @@ class Server:
         with self._opener.open(self.url + path, timeout=REQUEST_TIMEOUT_S) as response:
             return response.read().decode()
 
-    def _post(self, fields: dict[str, Any]) -> Any:
-        """Greedy, to the full length, and sharing no cached prefix, unless `fields` say so."""
-        body = {"temperature": 0, "ignore_eos": True, "cache_salt": uuid.uuid4().hex} | fields
+    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """The open response."""
         headers = {"Content-Type": "application/json"}
-        request = Request(self.url + "/v1/completions", json.dumps(body).encode(), headers)
+        request = Request(self.url + path, json.dumps(body or {}).encode(), headers)
         return self._opener.open(request, timeout=REQUEST_TIMEOUT_S)
 
+    def _completion(self, fields: dict[str, Any]) -> Any:
+        """Greedy, to the full length, and sharing no cached prefix, unless `fields` say so."""
+        body = {"temperature": 0, "ignore_eos": True, "cache_salt": uuid.uuid4().hex} | fields
+        return self.post("/v1/completions", body)
+
     def complete(self, **fields: Any) -> dict[str, Any]:
-        with self._post(fields) as response:
+        with self._completion(fields) as response:
             return json.load(response)
 
     def stream(self, **fields: Any) -> Iterator[dict[str, Any]]:
-        with self._post(fields | {"stream": True}) as response:
+        with self._completion(fields | {"stream": True}) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))

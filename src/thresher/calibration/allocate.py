@@ -11,7 +11,7 @@ from thresher.policy.curve import Curve, Floats
 from thresher.policy.record import AttentionShape
 from thresher.policy.rule import Phase
 
-TARGETS = np.arange(1, 20) / 20
+TARGETS = np.array([*range(5, 80, 5), 80, 83, 86, 88, 90, 92, 94, 96, 97, 98, 99]) / 100
 """The sparsities that a curve has points for, as far as it reaches; its end is added."""
 
 MIN_LAYER_SPARSITY = 0.1

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from thresher.attention.api import SparseAttention
+from thresher.attention.rules.draws import draws
 from thresher.attention.softmax import Softmax
 from thresher.calibration.replay import Layer, Segment
-from thresher.calibration.thresholds import kept_tiles, squared_errors
+from thresher.calibration.thresholds import Queries, kept_entries
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.calibration import MEASURED_FROM
@@ -35,6 +36,10 @@ class Tally:
     kept: Any = 0
     error: Any = 0
     rows: int = 0
+
+
+def _first_request(batch: RaggedBatch) -> RaggedBatch:
+    return RaggedBatch(batch.page_table[:1], batch.cu_seqlens_q[:2], batch.kv_lens[:1])
 
 
 class Collector:
@@ -88,48 +93,64 @@ class Collector:
         """`q` holds the segment's queries, which are `rows` of the chunk being run."""
         rule, window = self.rules[0], segment.window
         group = q.shape[1] // kv.num_kv_heads if rule.shares_decode_lists else 1
-
-        def screen(q: Tensor, batch: RaggedBatch, rule: Rule) -> tuple[Tensor, Tensor]:
-            attention = SparseAttention.for_batch(q, kv, batch, rule)
-            scores = attention.screen(layer.index, q, kv, softmax)
-            votes = scores[Phase.DECODE].unflatten(1, (-1, group)).amax(2)
-            return scores[Phase.PREFILL], votes.repeat_interleave(group, 1)
-
-        def count(stride: int | None, scores: Tensor) -> None:
-            self._tallies[layer, window.length, stride].kept += kept_tiles(
-                scores[..., :: rule.span]
-            )
-
         k, v = kv.gather(segment.pages, segment.end)
 
+        def screen(q: Tensor, batch: RaggedBatch, rule: Rule) -> tuple[Tensor, Tensor]:
+            """Prefill's scores by block and head, and decode's by step and list."""
+            attention = SparseAttention.for_batch(q, kv, batch, rule)
+            scores = attention.screen(layer.index, q, kv, softmax)
+            return scores[Phase.PREFILL], scores[Phase.DECODE].unflatten(1, (-1, group)).amax(2)
+
+        def draws_for(phase: Phase, positions: Tensor, scores: Tensor) -> Tensor | None:
+            """Of the work items that start at `positions`, as in serving."""
+            if (floor := rule.min_probability(phase)) == 1:
+                return None
+            step = group if phase is Phase.DECODE else 1
+            heads = torch.arange(layer.heads.start, layer.heads.stop, step, device=q.device)
+            return draws(layer.index, heads, positions, scores.shape[2]).clamp_(min=floor)
+
+        def count(stride: int | None, positions: Tensor, scores: Tensor) -> None:
+            own = draws_for(Phase.PREFILL if stride else Phase.DECODE, positions, scores)
+            kept = kept_entries(scores[..., :: rule.span], 1.0 if own is None else own)
+            self._tallies[layer, window.length, stride].kept += kept.repeat_interleave(
+                1 if stride else group, 0
+            )
+
         def add_errors(stride: int | None, span: range, here: range, scores: Tensor) -> None:
-            """Adds the errors of some queries in `span`; `scores` are of the blocks in `here`."""
+            """Of some queries in `span`. `scores` are of the work items in `here`."""
             wanted = np.unique(np.linspace(span.start, span.stop - 1, ERROR_ROWS).astype(int))
             positions = torch.tensor([p for p in wanted.tolist() if p in here], device=q.device)
             if not len(positions):
                 return
-            height = BLOCK_ROWS if stride else 1
-            own, scores = positions - segment.start, scores[(positions - here.start) // height]
-            gram, norms = (
-                self._gram(layer, q),
-                None if self._norms is None else self._norms[rows][own],
-            )
-            error = squared_errors(q[own], positions, scores, k, v, softmax, gram, norms)
-            if stride is None:
+            height, own = BLOCK_ROWS if stride else 1, positions - segment.start
+            norms = None if self._norms is None else self._norms[rows][own]
+            queries = Queries(q[own], positions, k, v, softmax, self._gram(layer, q), norms)
+            scores = scores[items := (positions - here.start) // height]
+            if stride:
+                drawn = draws_for(Phase.PREFILL, here.start + items * height, scores)
+                error = queries.squared_errors(scores, drawn, rule.prefill_keys)
+            elif not rule.decode_floor:
+                error = queries.sampling_variance(scores)
+            else:
+                scores = scores.repeat_interleave(group, 1)
+                error = queries.squared_errors(scores, None, rule.decode_keys)
                 error = error.unflatten(0, (-1, group)).mean(1).repeat_interleave(group, 0)
             tally = self._tallies[layer, window.length, stride]
             tally.error, tally.rows = tally.error + error.double(), tally.rows + len(own)
 
+        prefill, decode = range(segment.start, segment.middle), range(segment.middle, segment.end)
         for variant in self.rules:
-            (blocks, steps), stride = screen(q, segment.batch, variant), variant.query_stride
+            # Decode does not depend on the stride, so only the last variant screens it.
+            batch = segment.batch if variant is self.rules[-1] else _first_request(segment.batch)
+            (blocks, steps), stride = screen(q, batch, variant), variant.query_stride
             if len(blocks):  # a lone prefill token is screened as a decode step, as in serving
-                count(stride, blocks)
+                count(stride, torch.tensor(prefill[::BLOCK_ROWS], device=q.device), blocks)
                 span = range(int(window.decode_start * MEASURED_FROM), window.decode_start)
-                add_errors(stride, span, range(segment.start, segment.middle), blocks)
-        span = range(window.decode_start, window.length)
-        add_errors(None, span, range(segment.middle, segment.end), steps[1:])
+                add_errors(stride, span, prefill, blocks)
+        add_errors(None, range(window.decode_start, window.length), decode, steps[1:])
         if segment.counted:
-            count(None, screen(q[segment.counted[0]], segment.counted[1], rule)[1])
+            counted, batch = segment.counted
+            count(None, segment.start + counted, screen(q[counted], batch, rule)[1])
 
     def collected(self) -> list[dict[str, Any]]:
         """Hands over the tallies. `kept` and `error` are `[heads][thresholds]`."""

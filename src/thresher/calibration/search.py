@@ -17,7 +17,7 @@ from thresher.policy.rule import Phase, Rule
 
 Tables = dict[tuple[int, Phase], Table]
 
-FIRST_SPARSITY = 0.6
+FIRST_SPARSITY, FIRST_SAMPLED_SPARSITY = 0.6, 0.8
 """Where a search under a KL budget starts."""
 
 ERROR_PER_KL = 1.1
@@ -32,19 +32,21 @@ class CurveSearch:
     """Each length has a level of its own: the error that its heads share."""
 
     def __init__(self, record: Record, tables: Tables, rule: Rule) -> None:
-        bands = []
+        bands, start = [], FIRST_SPARSITY if rule.prefill_floor == 1 else FIRST_SAMPLED_SPARSITY
         for length in sorted({length for length, _ in tables}):
             phases = [phase for phase in Phase if (length, phase) in tables]
             curves = {phase: allocate.curve(tables[length, phase], phase) for phase in phases}
             first = curves[Phase.PREFILL]
-            error = first.error_at(min(FIRST_SPARSITY, 0.8 * first.reach))
-            bands.append(Band(length, curves, {}).at_error(error))
+            error = first.error_at(min(start, 0.8 * first.reach))
+            bands.append(Band(length, curves, {}).at_error(error, rule))
         self.policy = Calibration(record, tuple(bands), rule)
 
     def follow(self, other: Calibration) -> None:
         """Moves to the error of another stride's policy, which gives about the same KL."""
         pairs = zip(self.policy.bands, other.bands, strict=True)
-        bands = tuple(replace(own, tried=band.tried).at_error(band.error) for own, band in pairs)
+        bands = tuple(
+            replace(own, tried=band.tried).at_error(band.error, other.rule) for own, band in pairs
+        )
         self.policy = replace(self.policy, bands=bands)
 
     def note(self, quality: Sequence[Quality]) -> None:
@@ -56,7 +58,9 @@ class CurveSearch:
     def scale_kl(self, factors: Sequence[float]) -> None:
         """Moves each length's KL by about its factor."""
         bands = tuple(
-            band if factor == 1 else band.at_error(band.error * factor**ERROR_PER_KL)
+            band
+            if factor == 1
+            else band.at_error(band.error * factor**ERROR_PER_KL, self.policy.rule)
             for band, factor in zip(self.policy.bands, factors, strict=True)
         )
         self.policy = replace(self.policy, bands=bands)

@@ -42,6 +42,16 @@ DEVICE float exp2_fast(float x) {
   return x;
 }
 
+DEVICE float log2_fast(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float sqrt_fast(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float tanh_fast(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -56,4 +66,18 @@ DEVICE float quad_max(float x) {
 DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(ALL_LANES, x, 1);
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
+// Each lane has COUNT numbers. Returns the sum of number lane % COUNT over COUNT neighbouring
+// lanes.
+template <int COUNT>
+DEVICE float scatter_sums(float (&x)[COUNT]) {
+  FOR_UNROLLED (int step = COUNT / 2; step; step /= 2) {
+    const bool upper = threadIdx.x & step;
+    FOR_UNROLLED (int i = 0; i < COUNT / 2; ++i)
+      if (i < step)
+        x[i] = (upper ? x[i + step] : x[i]) +
+               __shfl_xor_sync(ALL_LANES, upper ? x[i] : x[i + step], step);
+  }
+  return x[0];
 }

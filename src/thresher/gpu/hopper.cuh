@@ -70,6 +70,15 @@ DEVICE void copy_box(u32 target, const TensorMap& map, u64& barrier, int column,
       : "memory");
 }
 
+// Copies a run of bytes. Its ends lie on multiples of 16.
+DEVICE void copy_bytes(u32 target, const void* source, int bytes, u64& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
 // Describes a swizzled operand. `slab_bytes` matters only when its columns span several slabs.
 DEVICE u64 operand(u32 address, int slab_bytes = 16) {
   return (u64)(address >> 4 | (u32)slab_bytes >> 4 << 16) | (u64)(1024 >> 4 | 1u << 30) << 32;

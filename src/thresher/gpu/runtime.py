@@ -82,7 +82,7 @@ class Kernel:
     """A kernel loaded on the current device."""
 
     def __init__(self, build: Build) -> None:
-        self._device, self._params = torch.cuda.current_device(), build.struct()
+        self.build, self._device, self._params = build, torch.cuda.current_device(), build.struct()
         cubin, _ = compile_cubin(build, devices.capability(torch.device("cuda", self._device)))
         module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(module, build.name.encode()))

@@ -28,13 +28,14 @@ MIN_SPARSITY = 0.05
 
 def _settings(rule: Rule) -> dict[str, object]:
     optional = {"decode_screen": rule.decode_screen.value} if rule.copies_keys else {}
+    sampling = {"decode_keys": rule.decode_keys, "prefill_floor": rule.prefill_floor}
     return {
         "name": rule.name,
         "block_rows": sizes.BLOCK_ROWS,
         "tile_keys": rule.prefill_keys,
         "local_keys": sizes.LOCAL_KEYS,
         "query_stride": rule.query_stride,
-        "tail_blocks": sizes.TAIL_BLOCKS,
+        **({"tail_blocks": sizes.TAIL_BLOCKS} if rule.prefill_floor == 1 else sampling),
         **optional,
     }
 
@@ -81,9 +82,10 @@ class Band:
         chosen = {p: float(np.clip(wanted[p], 0, c.reach)) for p, c in self.curves.items()}
         return replace(self, chosen=chosen)
 
-    def at_error(self, error: float) -> Self:
-        """Both phases may add the same error, which gives them about the same KL."""
-        wanted = {p: curve.sparsity_at(error) for p, curve in self.curves.items()}
+    def at_error(self, error: float, rule: Rule) -> Self:
+        """Equal errors give the phases about the same KL. The rule says what share decode gets."""
+        errors = {Phase.PREFILL: error, Phase.DECODE: error * rule.decode_error_share}
+        wanted = {p: curve.sparsity_at(errors[p]) for p, curve in self.curves.items()}
         return self.at_sparsity({p: s if s >= MIN_SPARSITY else 0 for p, s in wanted.items()})
 
     @property
@@ -169,7 +171,9 @@ class Calibration:
         if goal.max_kl is None:
             return moved.at_sparsity(goal.target_sparse_ratio or 0.0)
         aim = KL_AIM * goal.max_kl
-        return replace(moved, bands=tuple(b.at_error(b.error_for(aim)) for b in self.bands))
+        return replace(
+            moved, bands=tuple(b.at_error(b.error_for(aim), self.rule) for b in self.bands)
+        )
 
     def with_screen(self, screen: str) -> Self:
         """The same thresholds, with a quality that is no longer verified."""
@@ -190,7 +194,8 @@ class Calibration:
             }
             for band in self.bands
         ]
-        return self.record.to_json() | {"rule": _settings(self.rule), "bands": bands}
+        own = {"version": self.rule.format_version, "rule": _settings(self.rule), "bands": bands}
+        return self.record.to_json() | own
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:

@@ -10,7 +10,7 @@ from thresher import __version__
 from thresher.errors import ThresherError
 from thresher.validation import Amount, Count, Tally, convert
 
-FORMAT, VERSION = "thresher-calibration", 1
+FORMAT, VERSION = "thresher-calibration", 2
 DEFAULT_MAX_KL = 0.01
 
 
@@ -121,7 +121,7 @@ class Record:
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
-            "version": VERSION,
+            "version": 1,  # a rule that needs a later one says so
             "producer": f"thresher-attn {__version__}",
             "model": {"name": self.model, **asdict(self.shape)},
             "goal": {name: value for name, value in asdict(self.goal).items() if value is not None},

@@ -16,7 +16,7 @@ LOCAL_KEYS = 128
 """A rule with voters keeps at least this many keys before a block, and the first TILE_KEYS."""
 
 QUERY_STRIDES = 8, 16
-"""Every 8th or 16th query of a block is a voter..."""
+"""Under the `screened` rule, every 8th or 16th query of a block is a voter..."""
 
 TAIL_BLOCKS = 2
 """...but all queries of a chunk's last blocks are, since a question sits there."""
@@ -27,6 +27,16 @@ PROBE_ROWS = BLOCK_ROWS // BLOCK_PROBES
 
 LENGTH_STEP = 256
 """Thresholds are tabulated every so many visible keys."""
+
+HASH_FACTORS = 0x7FEB352D, 0x2C1B3C6D, 0x297A2D39
+GOLDEN_STEP, DRAW_BITS = 0x9E3779B9, 23
+"""What `attention.rules.draws` makes its numbers of."""
+
+BIAS_BITS, BIAS_STEPS = 12, 512
+"""A sampled entry of a prefill list has its bias in its low bits, in so many steps an octave."""
+
+QUERY_LEVELS = 127
+"""The largest integer that the `sampled` rule rounds a query to, to meet the key copy."""
 
 
 class Phase(StrEnum):
@@ -58,9 +68,14 @@ class Rule:
     screens: tuple[DecodeScreen, ...] = tuple(DecodeScreen)
     prefill_keys: int = TILE_KEYS  # for each score and each entry of a list
     decode_keys: int = TILE_KEYS
+    prefill_floor: float = 1.0  # the least probability that a light entry is kept with; 1 drops all
+    decode_floor: float = 1.0
+    decode_error_share: float = 1.0  # the error that calibration allows decode, over prefill's
+    clusters: bool = False  # whether voters are the means of a block's clusters, not its queries
     span: int = 1  # entries that are decided and counted as one tile
     shares_decode_lists: bool = True  # among the query heads of a KV head
     from_modelopt: bool = False  # calibrated and stored as ModelOpt does
+    format_version: int = 1  # the first of our calibration's that has it
     scratch: tuple[str, ...] = ()  # its own buffers, of those in `policy.workspace`
     copy_scratch: tuple[str, ...] = ()  # and those it needs besides, under the int4 screen
 
@@ -70,6 +85,19 @@ class Rule:
 
     def entry_keys(self, phase: Phase) -> int:
         return self.prefill_keys if phase is Phase.PREFILL else self.decode_keys
+
+    def min_probability(self, phase: Phase) -> float:
+        return self.prefill_floor if phase is Phase.PREFILL else self.decode_floor
+
+    @property
+    def block_voters(self) -> int:
+        return BLOCK_ROWS // self.query_stride
+
+    @property
+    def probes(self) -> tuple[int, int, int]:
+        """How many probes a block has, how many of a chunk's last blocks have all BLOCK_PROBES, and
+        the multiple that a request's are padded to, so that no screening program straddles two."""
+        return (1, 0, 64) if self.clusters else (BLOCK_PROBES // self.query_stride, TAIL_BLOCKS, 32)
 
     def with_settings(
         self, query_stride: int | None = None, decode_screen: str | None = None
@@ -96,6 +124,7 @@ class Rule:
     def __str__(self) -> str:
         screen = " with the int4 decode screen" if self.copies_keys else ""
         voters = f", every {self.query_stride}th query" if self.strides else ""
+        voters = f", {self.block_voters} voters a block" if self.clusters else voters
         return f"{self.name} rule{screen}{voters}"
 
 
@@ -109,8 +138,22 @@ BLASST = Rule(
     from_modelopt=True,
     scratch=("maxima",),
 )
+SAMPLED = Rule(
+    "sampled",
+    query_stride=16,
+    decode_screen=DecodeScreen.INT4,
+    strides=(16, 32),
+    prefill_keys=16,
+    decode_keys=1,
+    prefill_floor=1 / 16,
+    decode_floor=0.0,
+    decode_error_share=0.2,  # its screen costs more than its keys, so precision is cheap
+    clusters=True,
+    format_version=2,
+    scratch=("voters", "voter_seeds"),
+)
 
-RULES = {rule.name: rule for rule in (SCREENED, BLASST)}
+RULES = {rule.name: rule for rule in (SCREENED, SAMPLED, BLASST)}
 CALIBRATED_BY_DEFAULT = SCREENED
 
 

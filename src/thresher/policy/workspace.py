@@ -11,7 +11,6 @@ from thresher.policy.rule import (
     BLOCK_PROBES,
     BLOCK_ROWS,
     PROBE_ROWS,
-    TAIL_BLOCKS,
     TILE_KEYS,
     Phase,
     Rule,
@@ -19,9 +18,6 @@ from thresher.policy.rule import (
 
 PREFILL_SCRATCH_BYTES = 256 << 20
 """Prefill's scores and lists stay within this; a batch that needs more goes in several passes."""
-
-PROBE_GROUP = 32
-"""A request's probes are padded to a multiple of this, so no screening program straddles two."""
 
 ITEM_WORDS, TOTALS_WORDS = 12, 4
 """The sizes of `WorkItem` and `Totals` in `attention/plan.cuh`."""
@@ -35,7 +31,7 @@ work item and KV head for each; Triton's wants several for each of its programs.
 
 TRITON_DECODE_ITEMS = 16
 
-_ITEMSIZE = {"float32": 4, "int32": 4, "uint8": 1}
+_ITEMSIZE = {"float32": 4, "int32": 4, "int16": 2, "uint8": 1}
 
 
 class Capacity(NamedTuple):
@@ -93,8 +89,8 @@ class Sizes:
         fewest_rows = max(self.routing.min_prefill_rows, self.routing.max_decode_rows + 1)
         chunks = min(num_requests, num_tokens // fewest_rows)
         blocks = chunks + (num_tokens - chunks) // BLOCK_ROWS if chunks else 0
-        each = BLOCK_PROBES // self.rule.query_stride
-        extra = TAIL_BLOCKS * (BLOCK_PROBES - each) + PROBE_GROUP - 1
+        each, tail_blocks, multiple = self.rule.probes
+        extra = tail_blocks * (BLOCK_PROBES - each) + multiple - 1
         return blocks, blocks * each + chunks * extra
 
     @cached_property
@@ -150,6 +146,8 @@ class Sizes:
         }
         by_rule = {
             "seeds": Buffer((self._largest[1], heads, PROBE_ROWS)),
+            "voters": Buffer((self.pass_blocks, heads, self.rule.block_voters, head_dim), "int16"),
+            "voter_seeds": Buffer((self.pass_blocks, heads, self.rule.block_voters)),
             "listed": Buffer((requests, kv_heads, tiles), "uint8"),
             "listed_counts": Buffer((self.max_splits, kv_heads), "int32"),
             "maxima": Buffer((requests, rows, tiles // 2)),

@@ -3,6 +3,7 @@
 from thresher.attention.call import Call
 from thresher.attention.thresholds import Thresholds
 from thresher.attention.workspace import Workspace
+from thresher.paging.cache import PagedKV
 from thresher.policy import rule, workspace
 
 SIZES = {
@@ -11,11 +12,33 @@ SIZES = {
     "LOCAL_KEYS": rule.LOCAL_KEYS,
     "BLOCK_PROBES": rule.BLOCK_PROBES,
     "PROBE_ROWS": rule.PROBE_ROWS,
+    **dict(zip(("FIRST_FACTOR", "SECOND_FACTOR", "THIRD_FACTOR"), rule.HASH_FACTORS, strict=True)),
+    "GOLDEN_STEP": rule.GOLDEN_STEP,
+    "DRAW_BITS": rule.DRAW_BITS,
+    "BIAS_BITS": rule.BIAS_BITS,
+    "QUERY_LEVELS": rule.QUERY_LEVELS,
     "PARTIAL_TAIL": workspace.PARTIAL_TAIL,
     "ITEM_WORDS": workspace.ITEM_WORDS,
     "TOTALS_WORDS": workspace.TOTALS_WORDS,
 }
 """Defined for every source."""
+
+
+def cache_params(kv: PagedKV) -> dict[str, object]:
+    k, v = kv.k.stride(), kv.v.stride()
+    return {
+        "k": kv.k,
+        "k_page_stride": k[0],
+        "k_row_stride": k[1],
+        "k_head_stride": k[2],
+        "v": kv.v,
+        "v_page_stride": v[0],
+        "v_row_stride": v[1],
+        "v_head_stride": v[2],
+        "key_copy": kv.key_copy,
+        "copy_stride": 0 if kv.key_copy is None else kv.key_copy.stride(0),
+        "page_size": kv.page_size,
+    }
 
 
 def params(
@@ -34,7 +57,7 @@ def params(
         "out_head_stride": out.stride(1),
         "page_table": table,
         "table_stride": table.stride(0),
-        "page_size": call.kv.page_size,
+        **cache_params(call.kv),
         "sinks": call.softmax.sinks,
         "scale": scale,
         "cap": cap,
@@ -43,7 +66,10 @@ def params(
         "num_q_heads": call.num_q_heads,
         "group": call.group,
         "max_tiles": sizes.capacity.max_tiles,
+        "max_entries": sizes.prefill_entries,
         "max_blocks": sizes.pass_blocks,
         "max_rows": sizes.routing.max_decode_rows,
+        "layer": call.skipping.layer,
+        "first_head": call.skipping.first_head,
         **own,
     }

@@ -20,7 +20,10 @@ class Reference(Protocol):
         """
 
     def select(self, scores: Tensor, thresholds: Tensor, run: Run) -> Tensor:
-        """Which entries are listed, as `scores`. `thresholds` are `[items, num_q_heads, 1]`."""
+        """How many times each entry counts, as `scores`: 0 or false if it is not listed.
+
+        `thresholds` are `[items, num_q_heads, 1]`.
+        """
 
 
 def reference(rule: Rule) -> Reference:

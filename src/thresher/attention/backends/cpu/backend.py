@@ -26,11 +26,11 @@ def _softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:
 
 
 def _attend_decode(q: Tensor, run: Run, keep: Tensor, entry_keys: int, softmax: Softmax) -> Tensor:
-    """`[items, rows, num_q_heads, head_dim]`, from `keep`, `[items, num_q_heads, entries]`."""
+    """`[items, rows, num_q_heads, head_dim]`, from what `Reference.select` returns."""
     queries, positions = run.queries(q)
     logits = run.logits(queries, positions, softmax)
-    skipped = ~keep.transpose(0, 1)[:, :, None, :, None]
-    logits.unflatten(-1, (-1, entry_keys)).masked_fill_(skipped, -torch.inf)
+    biases = keep.float().log().transpose(0, 1)[:, :, None, :, None]
+    logits.unflatten(-1, (-1, entry_keys)).add_(biases)
     sinks = None if softmax.sinks is None else softmax.sinks[:, None, None, None]
     v = run.v[:, : logits.shape[-1]]
     probs = _softmax(logits, sinks)[..., : v.shape[1]].reshape(len(v), -1, v.shape[1])
@@ -46,6 +46,8 @@ def _attend_prefill(q: Tensor, run: Run, keep: Tensor, entry_keys: int, softmax:
     for head in range(len(queries)):
         kv_head, keys = head * len(run.k) // len(queries), listed[head].nonzero()[:, 0]
         logits = softmax.logits(queries[head, 0], run.k[kv_head].index_select(0, keys))
+        if keep.is_floating_point():
+            logits += listed[head, keys].log()
         logits[:, -block.rows :].masked_fill_(keys[-block.rows :] > positions.T, -torch.inf)
         sink = None if softmax.sinks is None else softmax.sinks[head]
         heads.append(_softmax(logits, sink) @ run.v[kv_head].index_select(0, keys))
@@ -79,7 +81,7 @@ class Backend:
         return None
 
     def _runs(self, call: Call) -> Iterator[Run]:
-        return runs(call.kv, call.step, self._routing, self._spec.rule.query_stride)
+        return runs(call, self._routing, self._spec.rule)
 
     def _select(self, call: Call, run: Run, seen: Tensor) -> Tensor:
         thresholds = call.skipping.of(run.phase)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from thresher.attention.backends.params import SIZES, params
+from thresher.attention.backends.params import SIZES, cache_params, params
 from thresher.attention.call import Call
 from thresher.attention.workspace import Workspace
 from thresher.gpu.devices import multiprocessors
@@ -33,32 +33,20 @@ def vote_build(head_dim: int, bf16: bool, softcap: bool, halves: int) -> Build:
 
 def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> None:
     """See `backends.Writer`. With `values`, all rows must be 16-byte aligned."""
-    assert kv.key_copy is not None
     if not (count := min(keys.shape[0], slots.shape[0])):
         return
-    (_, heads, head_dim), k, v = keys.shape, kv.k.stride(), kv.v.stride()
+    _, heads, head_dim = keys.shape
     new_k, new_v = keys.stride(), (keys if values is None else values).stride()
-    arguments = {
+    arguments = cache_params(kv) | {
         "keys": keys,
         "values": values,
         "slots": slots,
-        "k": kv.k,
-        "v": kv.v,
-        "key_copy": kv.key_copy,
         "keys_token_stride": new_k[0],
         "keys_head_stride": new_k[1],
         "values_token_stride": new_v[0],
         "values_head_stride": new_v[1],
-        "k_page_stride": k[0],
-        "k_row_stride": k[1],
-        "k_head_stride": k[2],
-        "v_page_stride": v[0],
-        "v_row_stride": v[1],
-        "v_head_stride": v[2],
-        "copy_stride": kv.key_copy.stride(0),
         "num_tokens": count,
         "num_heads": heads,
-        "page_size": kv.page_size,
     }
     store = kernel(keys.get_device(), store_build, head_dim, keys.dtype is torch.bfloat16)
     store.launch(cdiv(LANES_PER_KEY * count * heads, STORE_THREADS), arguments)
@@ -66,10 +54,8 @@ def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> No
 
 def vote(call: Call, space: Workspace, scores: Tensor | None) -> Launch:
     """Fills `listed` and its counts, and the tiles' scores by request if given their table."""
-    q, copy, rows = call.q, call.kv.key_copy, call.group * space.sizes.routing.max_decode_rows
-    assert copy is not None
-    own = {"key_copy": copy, "copy_stride": copy.stride(0), "scores": scores}
+    q, rows = call.q, call.group * space.sizes.routing.max_decode_rows
     variant = call.head_dim, q.dtype is torch.bfloat16, bool(call.softmax.softcap), 1 + (rows > 8)
     ctas = VOTE[call.head_dim]["CTAS_PER_SM"] * multiprocessors(q.device)
-    arguments = params(call, space, call.skipping.decode, **own)
+    arguments = params(call, space, call.skipping.decode, scores=scores)
     return kernel(q.get_device(), vote_build, *variant).launch(ctas, arguments)

@@ -1,4 +1,4 @@
-// Exact attention of each (block, head) over its listed tiles.
+// Exact attention of each (block, head) over its list.
 //
 // A persistent CTA of three warpgroups. In the first, one warp claims work and copies Q and K
 // from the pages, and another copies V. The other two own 64 query rows each, so one's
@@ -7,10 +7,15 @@
 
 constexpr int LOADER_WARPS = 4, COMPUTE_WARPS = 8;
 constexpr int LOADER_REGISTERS = 40, COMPUTE_REGISTERS = 232;
-constexpr int TILES_PER_STEP = STEP_KEYS / TILE_KEYS;
-// Lists run newest first and are padded at the front, so the tiles that the causal mask cuts,
-// at most BLOCK_ROWS / TILE_KEYS + 1, lie in the first steps.
+constexpr int STEP_ENTRIES = STEP_KEYS / ENTRY_KEYS;
+// Lists run newest first and are padded at the front, so the entries that the causal mask cuts,
+// at most BLOCK_ROWS / ENTRY_KEYS + 1, lie in the first steps.
 constexpr int MASKED_STEPS = BLOCK_ROWS / STEP_KEYS + 1;
+// The `sampled` rule's entries are smaller than a tile, and carry a bias for their logits. A step's
+// biases are read after its keys are released, so their ring is the longer.
+constexpr bool BIASED = ENTRY_KEYS < TILE_KEYS;
+constexpr int BIAS_STAGES = 8;
+static_assert(BIAS_STAGES > K_STAGES + 1 && (!BIASED || ENTRY_KEYS == BOX));
 constexpr int Q_BYTES = BLOCK_ROWS * HEAD_DIM * 2, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
 constexpr float MAX_PROB = BF16 ? 0x1p30f : 0x1p15f;
 constexpr int PV_COLUMNS = HEAD_DIM == 64 ? 64 : 128;
@@ -27,42 +32,58 @@ struct Params {
   const float* sinks;
   unsigned short* out;
   i64 table_stride, out_token_stride, out_head_stride;
-  int first_block, max_blocks, num_q_heads, group, page_size, max_tiles;
+  int first_block, max_blocks, num_q_heads, group, page_size, max_entries;
   float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
+  float bias_step;   // in the units of a dot, or of its tanh
 };
 
 struct Item {
   Block block;
   int head, list, steps, padding;
-  int masked_tiles[MASKED_STEPS * TILES_PER_STEP];
+  int masked_entries[MASKED_STEPS * STEP_ENTRIES];
 };
 
 struct Control {
+  alignas(16) float biases[BIAS_STAGES][STEP_ENTRIES];  // in the units of a dot
   Item items[Q_STAGES];
   Ring<Q_STAGES> q;
   Ring<K_STAGES> k;
   Ring<V_STAGES> v;
 };
 
-DEVICE int listed_tile(const Params& p, const Item& item, int entry) {
-  const bool real = entry >= item.padding && entry < item.steps * TILES_PER_STEP;
-  return real ? __ldg(p.lists + (i64)item.list * p.max_tiles + entry - item.padding) : -1;
+// -1 for padding.
+DEVICE int listed(const Params& p, const Item& item, int place) {
+  const bool real = place >= item.padding && place < item.steps * STEP_ENTRIES;
+  return real ? __ldg(p.lists + (i64)item.list * p.max_entries + place - item.padding) : -1;
 }
 
-// Streams an item's K or V. The list is read two steps ahead and the page table one.
+DEVICE int entry_of(int listed) { return BIASED ? listed >> BIAS_BITS : listed; }
+
+// Streams an item's K, with its `biases`, or its V. The list is read two steps ahead and the page
+// table one.
 template <int STAGES>
 DEVICE void stream(const Params& p, const Item& item, const TensorMap& map, u32 buffers,
-                   Ring<STAGES>& ring, u32& turn) {
-  const int offset = threadIdx.x % (STEP_KEYS / BOX) * BOX, entry = offset / TILE_KEYS;
+                   Ring<STAGES>& ring, u32& turn, float (*biases)[STEP_ENTRIES] = nullptr) {
+  const int offset = threadIdx.x % (STEP_KEYS / BOX) * BOX, place = offset / ENTRY_KEYS;
   const int* pages = p.page_table + item.block.request * p.table_stride;
   const int end = item.block.position + item.block.rows, kv_head = item.head / p.group;
-  int tile = listed_tile(p, item, entry + TILES_PER_STEP);
-  Slot slot =
-      locate(pages, p.page_size, listed_tile(p, item, entry) * TILE_KEYS + offset % TILE_KEYS, end);
-  FOR_ROLLED (int step = 0; step < item.steps; ++step) {
-    const Slot next = locate(pages, p.page_size, tile * TILE_KEYS + offset % TILE_KEYS, end);
-    tile = listed_tile(p, item, entry + (step + 2) * TILES_PER_STEP);
-    copy_keys<STEP_KEYS>(buffers, ring, turn++, map, slot, kv_head);
+  auto slot_of = [&](int own) {
+    return locate(pages, p.page_size, entry_of(own) * ENTRY_KEYS + offset % ENTRY_KEYS, end);
+  };
+  int following = listed(p, item, place + STEP_ENTRIES), own = listed(p, item, place);
+  Slot slot = slot_of(own);
+  FOR_ROLLED (int step = 0; step < item.steps; ++step, ++turn) {
+    const Slot next = slot_of(following);
+    const int steps_of_bias = own & (1 << BIAS_BITS) - 1;
+    own = following, following = listed(p, item, place + (step + 2) * STEP_ENTRIES);
+    ring.wait_empty(turn);
+    if (BIASED && biases) {
+      if (threadIdx.x % 32 < STEP_ENTRIES)
+        biases[turn % BIAS_STAGES][place] = steps_of_bias * p.bias_step;
+      __syncwarp();
+    }
+    copy_keys<STEP_KEYS>(buffers + turn % STAGES * STEP_BYTES, ring.full[turn % STAGES], map, slot,
+                         kv_head);
     slot = next;
   }
 }
@@ -78,14 +99,14 @@ DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k
       item.list = p.order[index], item.head = item.list % p.num_q_heads;
       item.block = block_of(p.blocks[p.first_block + item.list / p.num_q_heads]);
       const int count = p.counts[item.list];
-      item.steps = (count + TILES_PER_STEP - 1) / TILES_PER_STEP;
-      item.padding = item.steps * TILES_PER_STEP - count;
+      item.steps = (count + STEP_ENTRIES - 1) / STEP_ENTRIES;
+      item.padding = item.steps * STEP_ENTRIES - count;
     }
-    const int masked_tile = listed_tile(p, item, lane);
+    const int masked_entry = entry_of(listed(p, item, lane));
     control.q.wait_empty(q_turn);
     Item& shared = control.items[q_turn % Q_STAGES];
     u64& full = control.q.full[q_turn % Q_STAGES];
-    if (lane < MASKED_STEPS * TILES_PER_STEP) shared.masked_tiles[lane] = masked_tile;
+    if (lane < MASKED_STEPS * STEP_ENTRIES) shared.masked_entries[lane] = masked_entry;
     __syncwarp();
     if (lane == 0) {
       shared.block = item.block, shared.head = item.head, shared.list = item.list;
@@ -97,7 +118,7 @@ DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k
                    full, slab * 64, item.block.token, item.head, 0);
     }
     if (!item.steps) return;
-    stream(p, item, p.k_map, k_buffers, control.k, turn);
+    stream(p, item, p.k_map, k_buffers, control.k, turn, control.biases);
     index = gridDim.x + __shfl_sync(ALL_LANES, lane ? 0 : atomicAdd(p.next_item, 1), 0);
   }
 }
@@ -147,12 +168,14 @@ struct Rows {
 
   // Softmax is exact under any shift, so this keeps `top` as it is and seeks no maximum. It leaves
   // all else untouched, and says no, if a probability of this warp grew too large for that.
-  DEVICE bool softmax_in_range(const Params& p, u32 (&next)[STEP_KEYS / 4]) {
+  DEVICE bool softmax_in_range(const Params& p, const float* biases, u32 (&next)[STEP_KEYS / 4]) {
     const float scale = SOFTCAP ? p.cap : p.scale, shift[2] = {-top[0] * scale, -top[1] * scale};
     float part[2];
     FOR_UNROLLED (int i = 0; i < STEP_KEYS / 4; ++i) {
-      const float low = exp2_fast(fmaf(dots[2 * i], scale, shift[i % 2])),
-                  high = exp2_fast(fmaf(dots[2 * i + 1], scale, shift[i % 2]));
+      const float own =
+          BIASED ? fmaf(biases[4 * i / ENTRY_KEYS], scale, shift[i % 2]) : shift[i % 2];
+      const float low = exp2_fast(fmaf(dots[2 * i], scale, own));
+      const float high = exp2_fast(fmaf(dots[2 * i + 1], scale, own));
       part[i % 2] = i < 2 ? low + high : part[i % 2] + (low + high), next[i] = pack(low, high);
       asm volatile("" : "+r"(next[i]));
     }
@@ -163,14 +186,16 @@ struct Rows {
 
   // `position` is that of the thread's first row; its second is 8 further on.
   template <bool MASKED>
-  DEVICE void softmax(const Params& p, const int* tiles, int position) {
+  DEVICE void softmax(const Params& p, const float* biases, const int* entries, int position) {
     const float scale = SOFTCAP ? p.cap : p.scale;
+    if (BIASED)
+      FOR_UNROLLED (int i = 0; i < STEP_KEYS / 2; ++i) dots[i] += biases[2 * i / ENTRY_KEYS];
     if (MASKED)
-      FOR_UNROLLED (int t = 0; t < TILES_PER_STEP; ++t) {
+      FOR_UNROLLED (int t = 0; t < STEP_ENTRIES; ++t) {
         const int last =
-            tiles[t] < 0 ? -16 : position - tiles[t] * TILE_KEYS - (int)threadIdx.x % 4 * 2;
-        FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2; ++i)
-          if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last) dots[t * TILE_KEYS / 2 + i] = -INF;
+            entries[t] < 0 ? -16 : position - entries[t] * ENTRY_KEYS - (int)threadIdx.x % 4 * 2;
+        FOR_UNROLLED (int i = 0; i < ENTRY_KEYS / 2; ++i)
+          if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last) dots[t * ENTRY_KEYS / 2 + i] = -INF;
       }
     float shift[2];
     FOR_UNROLLED (int row = 0; row < 2; ++row) {
@@ -256,13 +281,13 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
     mma_wait<0>();
     control.k.release(turn);
     rows.take_dots(p);
-    rows.softmax<true>(p, item.masked_tiles, position);
+    rows.softmax<true>(p, control.biases[turn % BIAS_STAGES], item.masked_entries, position);
     rows.round_probs();
     FOR_UNROLLED (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
-    if (end % BOX && item.masked_tiles[item.padding] == end / TILE_KEYS) {
+    if (end % BOX && item.masked_entries[item.padding] == end / ENTRY_KEYS) {
       control.v.wait_full(turn);
       clear_stale_rows<STEP_KEYS>(v_buffers + turn % V_STAGES * STEP_BYTES,
-                                  item.padding * TILE_KEYS + end % TILE_KEYS, threadIdx.x % 128,
+                                  item.padding * ENTRY_KEYS + end % ENTRY_KEYS, threadIdx.x % 128,
                                   128);
       warpgroup_sync(warpgroup);
     }
@@ -276,14 +301,15 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
       mma_wait<1>();
       control.k.release(turn + 1);
       rows.take_dots(p);
-      if (u32 next[STEP_KEYS / 4]; !MASKED && rows.softmax_in_range(p, next)) {
+      const float* biases = control.biases[(turn + 1) % BIAS_STAGES];
+      if (u32 next[STEP_KEYS / 4]; !MASKED && rows.softmax_in_range(p, biases, next)) {
         mma_wait<0>();
         control.v.release(turn++);
         FOR_UNROLLED (int i = 0; i < STEP_KEYS / 4; ++i)
           asm volatile("mov.b32 %0, %1;" : "=r"(rows.probs[i]) : "r"(next[i]));
         return;
       }
-      rows.softmax<MASKED>(p, item.masked_tiles + step * TILES_PER_STEP, position);
+      rows.softmax<MASKED>(p, biases, item.masked_entries + step * STEP_ENTRIES, position);
       mma_wait<0>();
       control.v.release(turn++);
       rows.round_probs();

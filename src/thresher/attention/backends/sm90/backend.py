@@ -18,7 +18,8 @@ class Backend(portable.Backend):
     description = "CUDA C++ kernels for Hopper"
     hopper = True
     rules: ClassVar[Mapping[str, Kernels]] = {
-        "screened": Kernels(launch.screen, launch.attend, launch.decode),
+        "screened": Kernels(launch.screen_screened, launch.attend, launch.decode_screened),
+        "sampled": Kernels(launch.screen_sampled, launch.attend, launch.decode_sampled),
         "blasst": Kernels(blasst.screen, launch.attend, blasst.decode),
     }
 
@@ -34,7 +35,10 @@ class Backend(portable.Backend):
 
     @staticmethod
     def break_even(spec: Spec) -> BreakEven:
-        return BreakEven(prefill=0.15, decode=0.15)
+        """Single keys cost more than their share, and without the key copy are Triton's."""
+        if spec.rule.decode_keys > 1:
+            return BreakEven(prefill=0.15, decode=0.15)
+        return BreakEven(prefill=0.15, decode=0.5 if spec.rule.copies_keys else 1.0)
 
     def signature(self, step: Step) -> None:
         """Lengths reach its kernels through the plan alone."""

@@ -65,9 +65,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     }
 
     if (p.counters && lane == 0)
-      count_tiles(p, warp ? 0 : split.end_tile - split.first_tile, attended);
-    const int own = item / num_kv_heads - split.first_sibling;
-    finish(p, split, kv_head, rows, buffers,
-           {split.siblings, own, split.first_sibling * num_kv_heads + kv_head, num_kv_heads});
+      count_tiles(p, warp ? 0 : (keys_of(split) + p.entry_keys - 1) / p.entry_keys,
+                  (warp ? 0 : split.end_tile - split.first_tile) - attended);
+    rows.spill(buffers);
+    finish(p, split, kv_head, buffers, TILE_BYTES,
+           siblings_of(split, item / num_kv_heads, kv_head, num_kv_heads));
   }
 }

@@ -1,32 +1,11 @@
-// What the two decode kernels share. A CTA attends for one request and KV head at a time, whose
-// query heads and tokens are the rows of a 16-row product. Its warps take tiles in turn and never
-// wait for each other: a warp copies K into its own buffer, and then V over it.
+// What the two decode kernels over whole tiles share. A CTA attends for one request and KV head at
+// a time, whose query heads and tokens are the rows of a 16-row product. Its warps take tiles in
+// turn and never wait for each other: a warp copies K into its own buffer, and then V over it.
 #pragma once
 #include "attention/backends/sm90/pages.cuh"
+#include "attention/backends/sm90/splits.cuh"
 
 constexpr int TILE_BYTES = TILE_KEYS * HEAD_DIM * 2;
-// A partial result's row: the unnormalised output, then its largest logit and its sum.
-constexpr int PART_WIDTH = HEAD_DIM + PARTIAL_TAIL;
-
-struct Params {
-  TensorMap k_map, v_map;
-  const WorkItem* splits;
-  const Totals* totals;
-  const int* page_table;
-  const unsigned short* q;
-  float* partials;
-  int* arrivals;
-  const float* thresholds;  // this and the next five may be null
-  const unsigned char* listed;
-  const int* listed_counts;
-  const float* sinks;
-  u64* counters;
-  int* scores;
-  unsigned short* out;
-  i64 table_stride, q_token_stride, q_head_stride, out_token_stride, out_head_stride;
-  int threshold_rows, max_rows, num_q_heads, group, page_size, max_tiles;
-  float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
-};
 
 struct Control {
   u64 landed[WARPS];
@@ -144,7 +123,10 @@ struct Rows {
       }
   }
 
-  DEVICE void spill(float* part) {
+  // Into the warp's own buffer, for `finish`.
+  DEVICE void spill(unsigned char* buffers) {
+    __syncwarp();
+    float* part = (float*)(buffers + threadIdx.x / 32 * TILE_BYTES);
     const int lane = threadIdx.x % 32;
     FOR_UNROLLED (int row = 0; row < 2; ++row) {
       float* line = part + (lane / 4 + 8 * row) * PART_WIDTH;
@@ -154,81 +136,3 @@ struct Rows {
     }
   }
 };
-
-// Four columns of one row, merged over `count` partial results.
-struct Merged {
-  float4 out;
-  float top, sum;
-};
-
-template <bool GLOBAL>
-DEVICE Merged merge(const float* line, int column, int count, int stride) {
-  Merged m = {{0.f, 0.f, 0.f, 0.f}, -INF, 0.f};
-  FOR_UNROLLED_BY_8 (int i = 0; i < count; ++i, line += stride) {
-    const float4 out =
-        GLOBAL ? __ldcg((const float4*)(line + column)) : *(const float4*)(line + column);
-    const float2 tail =
-        GLOBAL ? __ldcg((const float2*)(line + HEAD_DIM)) : *(const float2*)(line + HEAD_DIM);
-    const float top = fmaxf(m.top, tail.x), base = top == -INF ? 0.f : top;
-    const float a = exp2_fast(m.top - base), b = exp2_fast(tail.x - base);
-    m.out = {m.out.x * a + out.x * b, m.out.y * a + out.y * b, m.out.z * a + out.z * b,
-             m.out.w * a + out.w * b};
-    m.top = top, m.sum = m.sum * a + tail.y * b;
-  }
-  return m;
-}
-
-DEVICE void write_out(const Params& p, const WorkItem& split, int kv_head, int row, int column,
-                      Merged m) {
-  const int head = kv_head * p.group + row / p.max_rows, token = row % p.max_rows;
-  if (token >= split.rows) return;
-  const float share = 1.f / (m.sum + (p.sinks ? exp2_fast(p.sinks[head] * LOG2_E - m.top) : 0.f));
-  *(uint2*)(p.out + (split.token + token) * p.out_token_stride + head * p.out_head_stride +
-            column) = {pack(m.out.x * share, m.out.y * share),
-                       pack(m.out.z * share, m.out.w * share)};
-}
-
-// The CTAs that share a request's KV head: how many, which of them this is, and the slots in
-// `partials` for their results.
-struct Siblings {
-  int count, own, first_slot, slot_stride;
-};
-
-// Merges the warps' results; the last of the siblings to arrive then merges theirs.
-DEVICE void finish(const Params& p, const WorkItem& split, int kv_head, Rows& own,
-                   unsigned char* buffers, Siblings siblings) {
-  __syncwarp();
-  own.spill((float*)(buffers + threadIdx.x / 32 * TILE_BYTES));
-  __syncthreads();
-  const int rows = p.group * p.max_rows, stride = siblings.slot_stride * rows * PART_WIDTH;
-  float* partials = p.partials + (i64)siblings.first_slot * rows * PART_WIDTH;
-  for (int i = 4 * threadIdx.x; i < rows * HEAD_DIM; i += 128 * WARPS) {
-    const int row = i / HEAD_DIM, column = i % HEAD_DIM;
-    const Merged m =
-        merge<false>((const float*)buffers + row * PART_WIDTH, column, WARPS, TILE_BYTES / 4);
-    float* line = partials + (i64)siblings.own * stride + row * PART_WIDTH;
-    if (siblings.count == 1)
-      write_out(p, split, kv_head, row, column, m);
-    else
-      *(float4*)(line + column) = m.out, *(float2*)(line + HEAD_DIM) = {m.top, m.sum};
-  }
-  fence_async();
-  if (siblings.count > 1) __threadfence();
-  __syncthreads();
-  if (siblings.count == 1) return;
-  u32* arrived = (u32*)p.arrivals + split.request * (p.num_q_heads / p.group) + kv_head;
-  if (!__syncthreads_or(threadIdx.x == 0 &&
-                        atomicInc(arrived, siblings.count - 1) == siblings.count - 1))
-    return;
-  __threadfence();
-  for (int i = 4 * threadIdx.x; i < rows * HEAD_DIM; i += 128 * WARPS) {
-    const int row = i / HEAD_DIM, column = i % HEAD_DIM;
-    write_out(p, split, kv_head, row, column,
-              merge<true>(partials + row * PART_WIDTH, column, siblings.count, stride));
-  }
-}
-
-DEVICE void count_tiles(const Params& p, i64 seen, i64 attended) {
-  if (seen) atomicAdd(p.counters, (u64)(seen * p.group));
-  atomicAdd(p.counters + 1, (u64)((seen - attended) * p.group));
-}

@@ -1,106 +1,93 @@
-"""Builds and launches Hopper's kernels. Each has a persistent grid."""
+"""Launches Hopper's kernels, a function for each stage of a rule. Each has a persistent grid."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from thresher.attention.backends.key_copy.launch import vote
-from thresher.attention.backends.params import SIZES, params
-from thresher.attention.backends.triton import screened as triton_screened
+from thresher.attention.backends.params import params
+from thresher.attention.backends.sm90 import builds
+from thresher.attention.backends.sm90.builds import Variant
+from thresher.attention.backends.triton import sampled, screened
 from thresher.attention.backends.triton.order import sort_items
 from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.call import Call
 from thresher.attention.workspace import Workspace
 from thresher.gpu.devices import multiprocessors
 from thresher.gpu.launches import Launch
-from thresher.gpu.runtime import Build, kernel, tensor_map
+from thresher.gpu.runtime import kernel, tensor_map
 from thresher.paging.cache import PAGE_MULTIPLE
-from thresher.policy import rule
 from thresher.policy.routing import MAX_DECODE_ROWS
-from thresher.policy.rule import Phase
-from thresher.policy.workspace import HOPPER_DECODE_CTAS
-
-CONTROL_BYTES = 1024
-"""Shared memory for barriers and the like, after a kernel's buffers."""
-
-# By head size, as measured fastest within a multiprocessor's 227 KiB of shared memory.
-ATTEND = {
-    64: {"STEP_KEYS": 128, "Q_STAGES": 2, "K_STAGES": 4, "V_STAGES": 4},
-    128: {"STEP_KEYS": 128, "Q_STAGES": 2, "K_STAGES": 3, "V_STAGES": 2},
-    256: {"STEP_KEYS": 64, "Q_STAGES": 1, "K_STAGES": 2, "V_STAGES": 2},
-}
-SCREEN = {
-    64: {"WARPS": 16, "K_STAGES": 6, "SEGMENT_TILES": 32},
-    128: {"WARPS": 16, "K_STAGES": 4, "SEGMENT_TILES": 64},
-    256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 64},
-}
-DECODE_WARPS = {64: 4, 128: 4, 256: 2}
-ATTEND_WARPS = 12
+from thresher.policy.rule import BIAS_STEPS, BLOCK_ROWS, Phase
 
 
-def builds(head_dim: int, dtype: torch.dtype, softcap: bool, stride: int) -> dict[str, Build]:
-    """By the name of the kernel and its source."""
-    common = SIZES | {"HEAD_DIM": head_dim, "BF16": dtype is torch.bfloat16, "SOFTCAP": softcap}
-    common |= {"CONTROL_BYTES": CONTROL_BYTES}
-
-    def build(name: str, defines: dict[str, int], warps: int, buffered_rows: int) -> Build:
-        shared_bytes = buffered_rows * head_dim * 2 + CONTROL_BYTES
-        return Build(__package__, name, common | defines, 32 * warps, shared_bytes)
-
-    a, s = ATTEND[head_dim], SCREEN[head_dim]
-    d = {"WARPS": DECODE_WARPS[head_dim], "CTAS_PER_SM": HOPPER_DECODE_CTAS[head_dim]}
-    apart = {"APART": stride == rule.BLOCK_PROBES}
-    keys = (a["K_STAGES"] + a["V_STAGES"]) * a["STEP_KEYS"]
-    return {
-        "attend": build("attend", a, ATTEND_WARPS, a["Q_STAGES"] * rule.BLOCK_ROWS + keys),
-        "screen": build("screen", s | apart, s["WARPS"] + 1, s["K_STAGES"] * 2 * rule.TILE_KEYS),
-        "decode": build("decode", d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
-        "listed": build("listed", d, d["WARPS"], d["WARPS"] * rule.TILE_KEYS),
-    }
+def _rows(call: Call, space: Workspace) -> int:
+    """Of a KV head in decode."""
+    return call.group * space.sizes.routing.max_decode_rows
 
 
-def _build(name: str, head_dim: int, dtype: torch.dtype, softcap: bool, stride: int) -> Build:
-    return builds(head_dim, dtype, softcap, stride)[name]
-
-
-def _launch(name: str, call: Call, space: Workspace, ctas: int, **own: Any) -> Launch:
-    q, kv = call.q, call.kv
+def _launch(
+    build: builds.Builder, call: Call, space: Workspace, most: int | None = None, **own: Any
+) -> Launch:
+    """With as many CTAs as the GPU holds at once, up to `most`."""
+    q, kv, rule = call.q, call.kv, space.sizes.rule
+    shape = call.head_dim, q.dtype, bool(call.softmax.softcap), 1 + (_rows(call, space) > 8)
+    loaded = kernel(q.get_device(), build, Variant(*shape, rule.query_stride, rule.prefill_keys))
+    ctas = loaded.build.defines.get("CTAS_PER_SM", 1) * multiprocessors(space.device)
     maps = {"k_map": tensor_map(kv.k, PAGE_MULTIPLE), "v_map": tensor_map(kv.v, PAGE_MULTIPLE)}
-    variant = name, q.shape[2], q.dtype, bool(call.softmax.softcap), space.sizes.rule.query_stride
-    arguments = params(call, space, **own) | maps
-    return kernel(q.get_device(), _build, *variant).launch(ctas, arguments)
+    return loaded.launch(min(ctas, most or ctas), params(call, space, **own) | maps)
 
 
-def screen(call: Call, space: Workspace, part: Pass) -> list[Launch]:
-    ctas = multiprocessors(space.device)
+def screen_screened(call: Call, space: Workspace, part: Pass) -> list[Launch]:
     return [
-        triton_screened.seed(call, space, part),
-        _launch("screen", call, space, ctas, first_block=part.first_block),
+        screened.seed(call, space, part),
+        _launch(builds.screen, call, space, first_block=part.first_block),
+    ]
+
+
+def screen_sampled(call: Call, space: Workspace, part: Pass) -> list[Launch]:
+    return [
+        sampled.elect(call, space, part),
+        _launch(builds.sampled_screen, call, space, first_block=part.first_block),
     ]
 
 
 def attend(call: Call, space: Workspace, part: Pass) -> list[Launch]:
-    ctas, q_map = multiprocessors(space.device), tensor_map(call.q[None], rule.BLOCK_ROWS)
+    scale, cap = call.softmax.base2
+    own = {"q_map": tensor_map(call.q[None], BLOCK_ROWS), "first_block": part.first_block}
     return [
-        sort_items(call, space, part, ctas),
-        _launch("attend", call, space, ctas, q_map=q_map, first_block=part.first_block),
+        sort_items(call, space, part, multiprocessors(space.device)),
+        _launch(
+            builds.attend, call, space, None, bias_step=1 / (BIAS_STEPS * (cap or scale)), **own
+        ),
     ]
 
 
-def decode(call: Call, space: Workspace, scores: Tensor | None) -> list[Launch]:
-    """Under the `screened` rule."""
-    sizes, thresholds = space.sizes, call.skipping.decode
-    if call.group * sizes.routing.max_decode_rows > MAX_DECODE_ROWS:
-        return triton_screened.decode(call, space, scores)
-    ctas = HOPPER_DECODE_CTAS[call.head_dim] * multiprocessors(space.device)
-    counters = call.counters.get(Phase.DECODE)
+def _decode(
+    build: builds.Builder, call: Call, space: Workspace, most: int | None = None, **own: Any
+) -> Launch:
+    absent = dict.fromkeys(("scores", "listed", "listed_counts"))
+    counting = {
+        "counters": call.counters.get(Phase.DECODE),
+        "entry_keys": space.sizes.rule.decode_keys,
+    }
+    return _launch(build, call, space, most, **absent | counting | own)
+
+
+def decode_screened(call: Call, space: Workspace, scores: Tensor | None) -> list[Launch]:
+    thresholds = call.skipping.decode
+    if _rows(call, space) > MAX_DECODE_ROWS:
+        return screened.decode(call, space, scores)
     if thresholds is None or call.kv.key_copy is None:
-        own = {"thresholds": thresholds, "scores": scores, "listed": None, "listed_counts": None}
-        return [_launch("decode", call, space, ctas, counters=counters, **own)]
-    # `partials` has a slot for each CTA and each list.
-    ctas = min(ctas, sizes.target_splits * call.kv.num_kv_heads)
-    return [
-        vote(call, space, scores),
-        _launch("listed", call, space, ctas, counters=counters, scores=None),
-    ]
+        return [_decode(builds.decode, call, space, thresholds=thresholds, scores=scores)]
+    most = space.sizes.target_splits * call.kv.num_kv_heads  # `partials` has a slot for each
+    lists = {"listed": space.listed, "listed_counts": space.listed_counts}
+    return [vote(call, space, scores), _decode(builds.listed, call, space, most, **lists)]
+
+
+def decode_sampled(call: Call, space: Workspace, scores: Tensor | None) -> list[Launch]:
+    thresholds = call.skipping.decode
+    if _rows(call, space) > MAX_DECODE_ROWS or (thresholds and call.kv.key_copy is None):
+        return sampled.decode(call, space, scores)
+    build = builds.sampled_decode if thresholds else builds.decode
+    return [_decode(build, call, space, thresholds=thresholds, scores=scores)]

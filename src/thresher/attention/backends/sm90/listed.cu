@@ -91,11 +91,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
       const WorkItem split = p.splits[(base + owner) / num_kv_heads];
       Rows rows(p, split, kv_head);
       attend_to(p, stage, rows, split, kv_head, max(begin, from) - from, min(end, to) - from);
+      const int tiles = (split.kv_len + TILE_KEYS - 1) / TILE_KEYS;
       if (p.counters && threadIdx.x == 0 && from >= begin)
-        count_tiles(p, (split.kv_len + TILE_KEYS - 1) / TILE_KEYS, to - from);
+        count_tiles(p, tiles, tiles - (to - from));
       // CTAs and lists both rise along the way, so their sum names a slot that no other pair has.
       const int first_cta = from / share, list = split.request * num_kv_heads + kv_head;
-      finish(p, split, kv_head, rows, buffers,
+      rows.spill(buffers);
+      finish(p, split, kv_head, buffers, TILE_BYTES,
              {(to - 1) / share - first_cta + 1, (int)blockIdx.x - first_cta, list + first_cta, 1});
     }
   }

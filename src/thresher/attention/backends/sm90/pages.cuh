@@ -40,6 +40,20 @@ DEVICE void copy_keys(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap
                   slot, head);
 }
 
+// One warp copies a range of a request's tiles, two to a buffer, from buffer `turn` on.
+template <int STAGES>
+DEVICE void stream_tiles(u32 buffers, Ring<STAGES>& ring, u32 turn, const TensorMap& map,
+                         const int* pages, int page_size, int head, int first_tile, int end_tile) {
+  constexpr int KEYS = 2 * TILE_KEYS;
+  int key = first_tile * TILE_KEYS + threadIdx.x % (KEYS / BOX) * BOX;
+  Slot slot = locate(pages, page_size, key, end_tile * TILE_KEYS);
+  FOR_ROLLED (int tile = first_tile; tile < end_tile; tile += 2) {
+    const Slot next = locate(pages, page_size, key += KEYS, end_tile * TILE_KEYS);
+    copy_keys<KEYS>(buffers, ring, turn++, map, slot, head);
+    slot = next;
+  }
+}
+
 // A request's last box may reach into slots that hold NaN, and 0 * NaN is NaN. This zeroes the
 // rest of the box that holds row `first`, in a buffer of KEYS values.
 template <int KEYS>

@@ -47,18 +47,6 @@ DEVICE Half half_of(const Params& p, int bundle, int kv_head, int warp, int whic
   return half;
 }
 
-DEVICE void load_keys(const Params& p, Control& control, u32 buffers, u32 turn, int request,
-                      int kv_head, int first_tile, int end_tile) {
-  const int* pages = p.page_table + request * p.table_stride;
-  int key = first_tile * TILE_KEYS + threadIdx.x % (STEP_KEYS / BOX) * BOX;
-  Slot slot = locate(pages, p.page_size, key, end_tile * TILE_KEYS);
-  FOR_ROLLED (int tile = first_tile; tile < end_tile; tile += 2) {
-    const Slot next = locate(pages, p.page_size, key += STEP_KEYS, end_tile * TILE_KEYS);
-    copy_keys<STEP_KEYS>(buffers, control.k, turn++, p.k_map, slot, kv_head);
-    slot = next;
-  }
-}
-
 DEVICE void score_tiles(const Params& p, Control& control, u32 buffers, u32 turn, int bundle,
                         int kv_head, int warp, int first_tile, int end_tile) {
   const int lane = threadIdx.x % 32;
@@ -139,8 +127,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
     if (end_tile > first_tile) {
       const u32 base = shared_address(buffers);
       if (warp == WARPS)
-        load_keys(p, control, base, turn, __reduce_max_sync(ALL_LANES, peer.block.request), kv_head,
-                  first_tile, end_tile);
+        stream_tiles(
+            base, control.k, turn, p.k_map,
+            p.page_table + __reduce_max_sync(ALL_LANES, peer.block.request) * p.table_stride,
+            p.page_size, kv_head, first_tile, end_tile);
       else
         score_tiles(p, control, base, turn, bundle, kv_head, warp, first_tile, end_tile);
       turn += (end_tile - first_tile + 1) / 2;

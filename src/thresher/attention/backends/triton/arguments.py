@@ -11,8 +11,10 @@ LENGTH_ARGUMENTS = [
     "first_block",
     "max_blocks",
     "threshold_rows",
+    "layer",
+    "first_head",
 ]
-"""Those that change with lengths: Triton must not specialise on them."""
+"""Those that change with lengths or layers: Triton must not specialise on them."""
 
 
 def key_arguments(call: Call, space: Workspace) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Exact attention of each prefill (block, head) over its listed tiles."""
+"""Exact attention of each prefill (block, head) over its list."""
 
 import triton
 import triton.language as tl
@@ -14,6 +14,9 @@ from thresher.attention.backends.triton.items import (
 )
 from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.backends.triton.tiles import (
+    BIAS_BITS,
+    BIAS_MASK,
+    BIAS_STEPS,
     BLOCK_ROWS,
     INF,
     TILE_KEYS,
@@ -28,6 +31,21 @@ from thresher.attention.call import Call
 from thresher.attention.workspace import Workspace
 from thresher.gpu.launches import Launch, launch_triton
 from thresher.policy import rule
+
+
+@triton.jit
+def _listed(
+    entries: tl.tensor, step: tl.tensor, count: tl.tensor, ENTRY_KEYS: tl.constexpr
+) -> tl.tuple:
+    """The list's next TILE_KEYS keys, and what to add to their base-2 logits."""
+    lane = tl.arange(0, TILE_KEYS)
+    if ENTRY_KEYS == TILE_KEYS:
+        return tl.load(entries + step) * TILE_KEYS + lane, 0.0
+    else:
+        places = step * (TILE_KEYS // ENTRY_KEYS) + lane // ENTRY_KEYS
+        listed = tl.load(entries + places, places < count, 0)
+        biases = tl.where(places < count, (listed & BIAS_MASK) / BIAS_STEPS, -INF)
+        return (listed >> BIAS_BITS) * ENTRY_KEYS + lane % ENTRY_KEYS, biases[None, :]
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])
@@ -54,6 +72,7 @@ def _attend(
     lists: tl.tensor,
     counts: tl.tensor,
     first_block: tl.tensor,
+    ENTRY_KEYS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -70,25 +89,26 @@ def _attend(
     queries = tl.load(q + query_offsets(q_strides, token + rows, head, HEAD_DIM), real, 0)
     pages = page_table + request.to(tl.int64) * table_stride
     line = index.to(tl.int64) * num_q_heads + head
-    count, tiles = tl.load(counts + line), lists + line * max_tiles
+    count, tiles = tl.load(counts + line), lists + line * max_tiles * (TILE_KEYS // ENTRY_KEYS)
     scale *= head_scale(k_scales, kv_head)
 
     top, total = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, HEAD_DIM], tl.float32)
     # Lists run newest first, so only their first entries can meet the causal mask.
-    masked = tl.minimum(count, BLOCK_ROWS // TILE_KEYS + 1)
-    for entry in tl.range(0, masked, num_stages=1):
-        keys = tl.load(tiles + entry) * TILE_KEYS + tl.arange(0, TILE_KEYS)
+    steps = tl.cdiv(count, TILE_KEYS // ENTRY_KEYS)
+    masked = tl.minimum(steps, BLOCK_ROWS // TILE_KEYS + 1)
+    for step in tl.range(0, masked, num_stages=1):
+        keys, biases = _listed(tiles, step, count, ENTRY_KEYS)
         tile_k = load_tile(k, k_strides, pages, kv_head, keys, end, PAGE_SIZE, HEAD_DIM)
         tile_v = load_tile(v, v_strides, pages, kv_head, keys, end, PAGE_SIZE, HEAD_DIM)
-        logits = to_logits(tl.dot(queries, tile_k.to(queries.dtype).T), scale, cap)
+        logits = to_logits(tl.dot(queries, tile_k.to(queries.dtype).T), scale, cap) + biases
         logits = tl.where(keys[None, :] <= position + rows[:, None], logits, -INF)
         top, total, sums = accumulate(logits, tile_v.to(queries.dtype), top, total, sums)
-    for entry in range(masked, count):
-        keys = tl.load(tiles + entry) * TILE_KEYS + tl.arange(0, TILE_KEYS)
+    for step in range(masked, steps):
+        keys, biases = _listed(tiles, step, count, ENTRY_KEYS)
         tile_k = load_tile(k, k_strides, pages, kv_head, keys, None, PAGE_SIZE, HEAD_DIM)
         tile_v = load_tile(v, v_strides, pages, kv_head, keys, None, PAGE_SIZE, HEAD_DIM)
-        logits = to_logits(tl.dot(queries, tile_k.to(queries.dtype).T), scale, cap)
+        logits = to_logits(tl.dot(queries, tile_k.to(queries.dtype).T), scale, cap) + biases
         top, total, sums = accumulate(logits, tile_v.to(queries.dtype), top, total, sums)
     result = normalise(sums, top, total, sinks, head) * head_scale(v_scales, kv_head)
     tl.store(out + query_offsets(out_strides, token + rows, head, HEAD_DIM), result, real)
@@ -110,6 +130,7 @@ def attend(call: Call, space: Workspace, part: Pass) -> list[Launch]:
         lists=space.lists,
         counts=space.counts,
         first_block=part.first_block,
+        ENTRY_KEYS=space.sizes.rule.prefill_keys,
         ROWS=rows,
         num_warps=warps,
         num_stages=stages,

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from thresher.attention.backends.triton import attend, blasst, planning, screened
+from thresher.attention.backends.triton import attend, blasst, planning, sampled, screened
 from thresher.attention.backends.triton.items import TOTAL_BLOCKS
 from thresher.attention.backends.triton.listing import make_lists
 from thresher.attention.backends.triton.passes import Pass, passes
@@ -20,11 +20,13 @@ from thresher.gpu.devices import is_hopper, multiprocessors
 from thresher.gpu.launches import Launch
 from thresher.integers import next_power_of_2
 from thresher.policy.routing import BreakEven, Routing
-from thresher.policy.rule import Phase
+from thresher.policy.rule import BIAS_BITS, SAMPLED, Phase
 from thresher.policy.workspace import Sizes
 
 HEAD_DIMS = (64, 128, 256)
 DTYPES = (torch.bfloat16, torch.float16)
+MAX_SAMPLED_LEN = SAMPLED.prefill_keys << 31 - BIAS_BITS
+"""What an entry of a list has bits for."""
 
 _sizes = lru_cache(maxsize=256)(Sizes)
 
@@ -45,6 +47,7 @@ class Backend:
     hopper: ClassVar[bool] = False
     rules: ClassVar[Mapping[str, Kernels]] = {
         "screened": Kernels(screened.screen, attend.attend, screened.decode),
+        "sampled": Kernels(sampled.screen, attend.attend, sampled.decode),
         "blasst": Kernels(blasst.screen, attend.attend, blasst.decode),
     }
 
@@ -56,18 +59,19 @@ class Backend:
             return f"the GPU kernels take bfloat16 and float16, not {spec.dtype}"
         if spec.capacity.head_dim not in HEAD_DIMS:
             return f"the GPU kernels take head sizes 64, 128 and 256, not {spec.capacity.head_dim}"
+        if spec.rule.prefill_floor < 1 and spec.capacity.max_kv_len > MAX_SAMPLED_LEN:
+            return f"the GPU kernels sample requests of up to {MAX_SAMPLED_LEN} tokens"
         if spec.rule.name not in cls.rules:
             return f"the {cls.description} lack the {spec.rule.name} rule"
         return None
 
     @staticmethod
     def break_even(spec: Spec) -> BreakEven:
-        """Estimates. FlashAttention's FP8 kernels are the harder to beat."""
-        return (
-            BreakEven(0.7, 1.0)
-            if spec.kv_dtype != spec.dtype and is_hopper(spec.device)
-            else BreakEven(0.6, 0.6)
-        )
+        """Estimates. FlashAttention's FP8 kernels are the harder to beat. Single keys are gathered
+        a tile at a time, which has not been seen to pay."""
+        if spec.kv_dtype != spec.dtype and is_hopper(spec.device):
+            return BreakEven(prefill=0.7, decode=1.0)
+        return BreakEven(prefill=0.6, decode=0.6 if spec.rule.decode_keys > 1 else 1.0)
 
     def __init__(self, spec: Spec, routing: Routing, share: Self | None = None) -> None:
         sizes = _sizes(spec.capacity, spec.rule, routing, multiprocessors(spec.device), self.hopper)

@@ -1,7 +1,8 @@
 """Decode: screen, list and attend in one persistent kernel, split along the keys.
 
 An item is one split of one request for one KV head, with all its query heads as the rows. K is
-read once and V only for tiles that pass. The last item of a request to finish merges the splits.
+read once and V only for tiles that pass; `sampled` reads the key copy, and both for single keys.
+ The last item of a request to finish merges the splits.
 `blasst` compares a tile with all earlier ones, so it first takes every tile's maximum.
 """
 
@@ -25,10 +26,14 @@ from thresher.attention.backends.triton.items import (
     load_queries_of,
     load_thresholds,
 )
+from thresher.attention.backends.triton.rough import rough_logits, rounded_queries
 from thresher.attention.backends.triton.tiles import (
     INF,
+    LOG2_E,
     TILE_KEYS,
     accumulate,
+    add_to_seed,
+    draws,
     first_local_tile,
     head_scale,
     load_tile,
@@ -126,11 +131,16 @@ def _decode(
     counters: tl.tensor,
     scores: tl.tensor,
     listed: tl.tensor,
+    key_copy: tl.tensor,
+    copy_strides: tl.tuple,
+    layer: tl.tensor,
+    first_head: tl.tensor,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     MODE: tl.constexpr,
     PER_KEY: tl.constexpr,
+    ENTRY_KEYS: tl.constexpr,
     SPAN: tl.constexpr,
     MAX_ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -157,7 +167,9 @@ def _decode(
         if maxima is not None:
             own_maxima = maxima + (request * num_q_heads * MAX_ROWS + slot) * (max_tiles // 2)
         if scores is not None:
-            own_scores = scores + (request * num_q_heads + heads) * max_tiles
+            own_scores = scores + (request * num_q_heads + heads) * max_tiles * (
+                TILE_KEYS // ENTRY_KEYS
+            )
         if thresholds is not None:
             bars = load_thresholds(thresholds, threshold_rows, num_q_heads, heads, entry, PER_KEY)
 
@@ -205,6 +217,46 @@ def _decode(
                     top, total, sums = accumulate(logits, tile_v, top, total, sums)
                 else:
                     skipped += GROUP
+        elif MODE == "sampled":
+            if key_copy is None:
+                rough = queries
+            else:
+                rough = rounded_queries(q, q_strides, token + row, heads, real, HEAD_DIM)
+            cache = (k, k_strides, key_copy, copy_strides, pages, kv_head, kv_len, k_scale, cap)
+            local, bar = first_local_tile(position), tl.min(bars)
+            seed = top if sinks is None else tl.load(sinks + heads) * LOG2_E
+            for tile in range(tl.maximum(local, 1) - 1, tl.cdiv(kv_len, TILE_KEYS)):
+                keys = tl.where(tile < local, 0, tile) * TILE_KEYS + lane
+                logits = rough_logits(rough, positions, keys, cache, PAGE_SIZE, HEAD_DIM)
+                seed = add_to_seed(seed, logits)
+            # The mean over the rows is part of the seed, and padding rows add nothing to it.
+            seed = tl.where(real, seed + 0.5 * tl.log2(q_len * (GROUP * 1.0)), INF)
+            for tile in range(first_tile, end_tile):
+                keys = tile * TILE_KEYS + lane
+                logits = rough_logits(rough, positions, keys, cache, PAGE_SIZE, HEAD_DIM)
+                score = tl.sqrt(tl.sum(tl.exp2(2 * (logits - seed[:, None])), 0))
+                score = tl.where((tile == 0) | (tile >= local), INF, score)
+                if scores is not None:
+                    wanted = (real & (row == 0))[:, None] & (keys < kv_len)[None, :]
+                    tl.store(own_scores[:, None] + keys[None, :], score[None, :], wanted)
+                chance = draws(layer, first_head + kv_head * GROUP, position, keys)
+                keep = (keys < kv_len) & (score >= bar * chance)
+                skipped += GROUP * tl.sum(((keys < kv_len) & ~keep).to(tl.int32))
+                if tl.max(keep.to(tl.int32)) > 0:
+                    ends = tl.where(keep, kv_len, 0)  # so that only the kept rows are read
+                    tile_k = load_tile(
+                        k, k_strides, pages, kv_head, keys, ends, PAGE_SIZE, HEAD_DIM
+                    )
+                    tile_v = load_tile(
+                        v, v_strides, pages, kv_head, keys, ends, PAGE_SIZE, HEAD_DIM
+                    )
+                    biases = tl.where(keep, tl.where(score < bar, tl.log2(bar / score), 0.0), -INF)
+                    logits = (
+                        _logits(queries, positions, tile_k, keys, k_scale, cap) + biases[None, :]
+                    )
+                    top, total, sums = accumulate(
+                        logits, tile_v.to(queries.dtype), top, total, sums
+                    )
         elif MODE == "maxima":
             best = top
             for tile in range(first_tile, end_tile):
@@ -241,7 +293,8 @@ def _decode(
 
         if MODE != "maxima":
             if counters is not None:
-                seen = tl.cdiv(end_tile - first_tile, SPAN) * GROUP
+                own_keys = tl.minimum(end_tile * TILE_KEYS, kv_len) - first_tile * TILE_KEYS
+                seen = tl.cdiv(own_keys, ENTRY_KEYS * SPAN) * GROUP
                 tl.atomic_add(counters, seen.to(tl.int64), sem="relaxed")
                 tl.atomic_add(counters + 1, skipped, sem="relaxed")
             split_stride = num_q_heads * MAX_ROWS * (HEAD_DIM + PARTIAL_TAIL)
@@ -274,6 +327,7 @@ def decode(
 ) -> Launch:
     """`mode` names one of the kernel's branches, each of which is compiled on its own."""
     max_rows = space.sizes.routing.max_decode_rows
+    copy = call.kv.key_copy if mode == "sampled" else None
     tokens = next_power_of_2(max_rows)
     rows = max(16, next_power_of_2(call.group) * tokens)
     # Occupancy hides the wait for V, so registers are capped to fit this many programs.
@@ -293,6 +347,11 @@ def decode(
         scores=scores,
         listed=listed,
         MODE=mode,
+        key_copy=copy,
+        copy_strides=None if copy is None else copy.stride()[:3],
+        layer=call.skipping.layer,
+        first_head=call.skipping.first_head,
+        ENTRY_KEYS=space.sizes.rule.decode_keys,
         SPAN=space.sizes.rule.span,
         MAX_ROWS=max_rows,
         TOKENS=tokens,

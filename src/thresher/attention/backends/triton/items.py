@@ -5,6 +5,7 @@ from importlib.resources import files
 import triton
 import triton.language as tl
 
+from thresher.attention.backends.triton.tiles import BLOCK_PROBES
 from thresher.gpu.structs import Struct
 from thresher.policy import workspace
 
@@ -51,3 +52,17 @@ def load_thresholds(
     )
     entries = tl.where(row < 0, 0.0, tl.load(thresholds + tl.maximum(row, 0) * num_q_heads + heads))
     return tl.where(entries < kv_len, entries / kv_len, 0.0) if PER_KEY else entries
+
+
+@triton.jit
+def load_probes(
+    probes: tl.tensor,
+    totals: tl.tensor,
+    probe: tl.tensor,
+    first_block: tl.tensor,
+    max_blocks: tl.tensor,
+) -> tl.tuple:
+    """Their entries, their blocks' places in this pass, and whether they have any."""
+    code = tl.load(probes + probe, probe < tl.load(totals + TOTAL_PROBES), -1)
+    index = code // BLOCK_PROBES - first_block
+    return code, index, (code >= 0) & (index >= 0) & (index < max_blocks)

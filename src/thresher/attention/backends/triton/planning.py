@@ -26,14 +26,12 @@ from thresher.attention.backends.triton.tiles import (
     BLOCK_PROBES,
     BLOCK_ROWS,
     LENGTH_STEP,
-    TAIL_BLOCKS,
     TILE_KEYS,
 )
 from thresher.attention.call import Step
 from thresher.attention.workspace import Workspace
-from thresher.policy import routing, workspace
+from thresher.policy import routing
 
-PROBE_GROUP = tl.constexpr(workspace.PROBE_GROUP)
 MIN_SPLIT_TILES = tl.constexpr(8)
 
 # The host's own function. Triton wants its language among the globals of what it compiles,
@@ -51,19 +49,20 @@ def _work_of(
     request: tl.tensor,
     end_request: tl.tensor,
     limits: tl.tuple,
-    STRIDE: tl.constexpr,
+    probing: tl.tuple,
 ) -> tl.tuple:
     """For each request: its prefill blocks, probes and tiles, and its decode tiles."""
     cu_seqlens_q, kv_lens, max_tokens, max_kv_len = batch
+    each, tail_blocks, multiple = probing
     real = request < end_request
     end, kv_len = tl.load(cu_seqlens_q + request + 1, real, 0), tl.load(kv_lens + request, real, 0)
     q_len = end - tl.load(cu_seqlens_q + request, real, 0)
     fits = (end <= max_tokens) & (kv_len <= max_kv_len)  # or it would overrun the workspace
     prefill, decode = _route(tl.where(fits, q_len, 0), kv_len, limits)
     blocks = tl.where(prefill, tl.cdiv(q_len, BLOCK_ROWS), 0)
-    tail = tl.minimum(blocks, TAIL_BLOCKS)
-    probes = (blocks - tail) * (BLOCK_PROBES // STRIDE) + tail * BLOCK_PROBES
-    probes, tiles = tl.cdiv(probes, PROBE_GROUP) * PROBE_GROUP, tl.cdiv(kv_len, TILE_KEYS)
+    tail = tl.minimum(blocks, tail_blocks)
+    probes = (blocks - tail) * each + tail * BLOCK_PROBES
+    probes, tiles = tl.cdiv(probes, multiple) * multiple, tl.cdiv(kv_len, TILE_KEYS)
     return blocks, probes, tl.where(prefill, tiles, 0), tl.where(decode, tiles, 0)
 
 
@@ -113,16 +112,19 @@ def _plan(
     min_decode_len: tl.tensor,
     skip_prefill_len: tl.tensor,
     skip_decode_len: tl.tensor,
-    STRIDE: tl.constexpr,
+    EACH: tl.constexpr,
+    TAIL_BLOCKS: tl.constexpr,
+    MULTIPLE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     request, lane = tl.program_id(0), tl.arange(0, WIDTH)
     batch = (cu_seqlens_q, kv_lens, max_tokens, max_kv_len)
     limits = (max_decode_rows, min_prefill_rows, min_prefill_len, min_decode_len)
+    probing = (EACH, TAIL_BLOCKS, MULTIPLE)  # see Rule.probes
     all_tiles, longest = 0, 0
     for start in range(0, num_requests, WIDTH):
         _b, _p, prefill_tiles, decode_tiles = _work_of(
-            batch, start + lane, num_requests, limits, STRIDE
+            batch, start + lane, num_requests, limits, probing
         )
         all_tiles += tl.sum(decode_tiles)
         longest = tl.maximum(longest, tl.max(prefill_tiles))
@@ -131,13 +133,13 @@ def _plan(
     first_block, first_probe, first_split = 0, 0, 0
     for start in range(0, request, WIDTH):
         their_blocks, their_probes, _t, their_tiles = _work_of(
-            batch, start + lane, request, limits, STRIDE
+            batch, start + lane, request, limits, probing
         )
         first_block += tl.sum(their_blocks)
         first_probe += tl.sum(their_probes)
         first_split += tl.sum(tl.cdiv(their_tiles, split_tiles))
 
-    num_blocks, num_probes, _, tiles = _work_of(batch, request, num_requests, limits, STRIDE)
+    num_blocks, num_probes, _, tiles = _work_of(batch, request, num_requests, limits, probing)
     num_splits = tl.cdiv(tiles, split_tiles)
     split_tiles = tl.cdiv(tiles, 2 * tl.maximum(num_splits, 1)) * 2
     token, kv_len = tl.load(cu_seqlens_q + request), tl.load(kv_lens + request)
@@ -164,10 +166,10 @@ def _plan(
             block,
             1,
         )
-    strided = tl.maximum(num_blocks - TAIL_BLOCKS, 0) * (BLOCK_PROBES // STRIDE)
+    strided, stride = tl.maximum(num_blocks - TAIL_BLOCKS, 0) * EACH, BLOCK_PROBES // EACH
     for start in range(0, num_probes, WIDTH):
         probe = start + lane
-        code = tl.where(probe < strided, (probe + 1) * STRIDE - 1, probe + strided * (STRIDE - 1))
+        code = tl.where(probe < strided, (probe + 1) * stride - 1, probe + strided * (stride - 1))
         code = tl.where(code < num_blocks * BLOCK_PROBES, code + first_block * BLOCK_PROBES, -1)
         tl.store(probes + first_probe + probe, code, probe < num_probes)
     for start in range(0, num_splits, WIDTH):
@@ -185,6 +187,7 @@ def _plan(
 
 def fill(space: Workspace, step: Step) -> None:
     batch, sizes = step.batch, space.sizes
+    each, tail_blocks, multiple = sizes.rule.probes
     _plan[(batch.num_requests,)](
         batch.cu_seqlens_q,
         batch.kv_lens,
@@ -199,6 +202,8 @@ def fill(space: Workspace, step: Step) -> None:
         sizes.capacity.max_kv_len,
         sizes.target_splits,
         **vars(sizes.routing),
-        STRIDE=sizes.rule.query_stride,
+        EACH=each,
+        TAIL_BLOCKS=tail_blocks,
+        MULTIPLE=multiple,
         WIDTH=128,
     )

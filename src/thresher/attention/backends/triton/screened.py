@@ -11,7 +11,7 @@ from thresher.attention.backends.triton.arguments import (
     key_arguments,
 )
 from thresher.attention.backends.triton.items import (
-    TOTAL_PROBES,
+    load_probes,
     load_queries_of,
 )
 from thresher.attention.backends.triton.passes import Pass
@@ -34,20 +34,6 @@ from thresher.policy import rule
 
 SEGMENT_TILES = 64
 """Tiles per screening program. Seeds are fixed beforehand, so segments are independent."""
-
-
-@triton.jit
-def _load_probes(
-    probes: tl.tensor,
-    totals: tl.tensor,
-    probe: tl.tensor,
-    first_block: tl.tensor,
-    max_blocks: tl.tensor,
-) -> tl.tuple:
-    """Their entries, their blocks' places in this pass, and whether they have any."""
-    code = tl.load(probes + probe, probe < tl.load(totals + TOTAL_PROBES), -1)
-    index = code // BLOCK_PROBES - first_block
-    return code, index, (code >= 0) & (index >= 0) & (index < max_blocks)
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])
@@ -80,7 +66,7 @@ def _seed(
     lane, kv_head = tl.arange(0, HEADS * 2 * PROBE_ROWS), tl.program_id(2)
     probe, voter = 2 * tl.program_id(0) + lane // PROBE_ROWS % 2, lane % PROBE_ROWS
     tl.store(next_item, 0, tl.program_id(0) == 0)
-    code, index, live = _load_probes(probes, totals, probe, first_block, max_blocks)
+    code, index, live = load_probes(probes, totals, probe, first_block, max_blocks)
     if tl.max(live.to(tl.int32)) == 0:
         return
     request, token, num_rows, position = load_queries_of(
@@ -146,7 +132,7 @@ def _screen(
     # A unit is a (probe, query head). A program's units share a request and a KV head.
     unit, kv_head = tl.program_id(0) * UNITS + tl.arange(0, UNITS), tl.program_id(2)
     probe, heads = unit // GROUP, kv_head * GROUP + unit % GROUP
-    code, index, live = _load_probes(probes, totals, probe, first_block, max_blocks)
+    code, index, live = load_probes(probes, totals, probe, first_block, max_blocks)
     request, token, num_rows, position = load_queries_of(
         blocks, tl.where(live, index + first_block, 0)
     )

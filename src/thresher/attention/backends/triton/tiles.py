@@ -9,9 +9,13 @@ BLOCK_ROWS = tl.constexpr(rule.BLOCK_ROWS)
 TILE_KEYS = tl.constexpr(rule.TILE_KEYS)
 LOCAL_KEYS = tl.constexpr(rule.LOCAL_KEYS)
 BLOCK_PROBES = tl.constexpr(rule.BLOCK_PROBES)
-TAIL_BLOCKS = tl.constexpr(rule.TAIL_BLOCKS)
 PROBE_ROWS = tl.constexpr(rule.PROBE_ROWS)
 LENGTH_STEP = tl.constexpr(rule.LENGTH_STEP)
+BIAS_BITS, BIAS_STEPS = tl.constexpr(rule.BIAS_BITS), tl.constexpr(rule.BIAS_STEPS)
+FIRST_FACTOR, SECOND_FACTOR, THIRD_FACTOR = map(tl.constexpr, rule.HASH_FACTORS)
+GOLDEN_STEP = tl.constexpr(rule.GOLDEN_STEP)
+DRAW_SHIFT, DRAW_UNIT = tl.constexpr(32 - rule.DRAW_BITS), tl.constexpr(2.0**-rule.DRAW_BITS)
+BIAS_MASK = tl.constexpr((1 << rule.BIAS_BITS) - 1)
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -70,6 +74,24 @@ def to_logits(dots: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
         return dots * scale
     else:
         return cap - 2 * cap / (tl.exp2(dots * (2 * LOG2_E * scale)) + 1)
+
+
+@triton.jit
+def draws(layer: tl.tensor, head: tl.tensor, position: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    """See `rules.draws.draws`."""
+    mixed = position.to(tl.uint32) * FIRST_FACTOR + head.to(tl.uint32) * SECOND_FACTOR
+    mixed += layer.to(tl.uint32) * THIRD_FACTOR
+    mixed = (mixed ^ mixed >> 15) * FIRST_FACTOR
+    mixed = (mixed ^ mixed >> 15) * SECOND_FACTOR
+    bits = ((mixed ^ mixed >> 15) + entries.to(tl.uint32) * GOLDEN_STEP) >> DRAW_SHIFT
+    return (bits.to(tl.float32) + 0.5) * DRAW_UNIT
+
+
+@triton.jit
+def add_to_seed(seed: tl.tensor, logits: tl.tensor) -> tl.tensor:
+    """log2(2^seed + the sum of each row's 2^logits). One of the two must be finite."""
+    top = tl.maximum(seed, tl.max(logits, 1))
+    return top + tl.log2(tl.exp2(seed - top) + tl.sum(tl.exp2(logits - top[:, None]), 1))
 
 
 @triton.jit

@@ -32,7 +32,7 @@ class CalibratingWorker(Worker):
 
     @property
     def copies_keys(self) -> bool:
-        return self.options.decode_screen is DecodeScreen.INT4
+        return self.options.decode_screen is DecodeScreen.INT4 and not self._copy_obstacle
 
     def _routing_for(self, spec: Spec, policy: Policy) -> Routing:
         """Quality is measured wherever the policy skips, whether or not that is faster."""

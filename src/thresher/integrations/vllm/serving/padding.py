@@ -12,18 +12,15 @@ from thresher.paging.key_copy import BOX
 from thresher.policy.rule import key_copy_bytes
 
 
-def check_settings(vllm_config: Any) -> None:
+def obstacle(vllm_config: Any) -> str | None:
+    """What keeps the pages from having a key copy."""
     cache = vllm_config.cache_config
     reasons = {
         "pages that arrive from a KV connector or from offloading": vllm_config.kv_transfer_config
         or cache.kv_offloading_size,
         "an FP8 cache": cache.cache_dtype in FP8_NAMES,
     }
-    for reason, holds in reasons.items():
-        if holds:
-            raise ThresherError(
-                f"the int4 decode screen does not take {reason}; pass --decode-screen exact"
-            )
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def _needed(spec: Any) -> int:

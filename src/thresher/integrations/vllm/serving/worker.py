@@ -22,7 +22,7 @@ from thresher.integrations.vllm.serving.layer import Layer
 from thresher.models.config import ModelConfig
 from thresher.policy.checkpoint import Policy
 from thresher.policy.routing import MAX_DECODE_ROWS, Routing
-from thresher.policy.rule import SCREENED, Phase, Rule
+from thresher.policy.rule import SCREENED, DecodeScreen, Phase, Rule
 from thresher.policy.workspace import engine_capacity
 
 logger = init_logger("vllm.thresher")
@@ -46,13 +46,15 @@ class Worker:
         self.config, self.options = vllm_config, Options.current()
         model = vllm_config.model_config
         self.model = ModelConfig(model.model, model.hf_config.to_dict())
-        self.policy = self._first_policy()
+        self._copy_obstacle, policy = padding.obstacle(vllm_config), self._first_policy()
+        if policy and policy.rule.copies_keys and self._copy_obstacle:
+            logger.warning("Thresher keeps no key copy with %s.", self._copy_obstacle)
+            policy = policy.with_screen(DecodeScreen.EXACT)
+        self.policy: Policy | None = policy
         self.layers: dict[str, Layer] = {}
         self.ours: dict[str, Layer] = {}  # those with no obstacle
         self._attentions: dict[object, SparseAttention] = {}  # by kind of layer, where any skips
         self._siblings: dict[object, SparseAttention] = {}
-        if self.copies_keys:
-            padding.check_settings(vllm_config)
 
     @classmethod
     def of(cls, vllm_config: Any) -> Self:

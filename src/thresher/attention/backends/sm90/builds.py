@@ -1,0 +1,104 @@
+"""The variants of Hopper's kernels, and their sizes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from thresher.attention.backends.params import SIZES
+from thresher.gpu.runtime import Build
+from thresher.policy.rule import BLOCK_PROBES, BLOCK_ROWS, TILE_KEYS, key_copy_bytes
+from thresher.policy.workspace import HOPPER_DECODE_CTAS, PARTIAL_TAIL
+
+CONTROL_BYTES = 1024
+"""Shared memory for barriers and the like, after a kernel's buffers."""
+
+# By head size, as measured fastest within a multiprocessor's 227 KiB of shared memory.
+ATTEND = {
+    64: {"STEP_KEYS": 128, "Q_STAGES": 2, "K_STAGES": 4, "V_STAGES": 4},
+    128: {"STEP_KEYS": 128, "Q_STAGES": 2, "K_STAGES": 3, "V_STAGES": 2},
+    256: {"STEP_KEYS": 64, "Q_STAGES": 1, "K_STAGES": 2, "V_STAGES": 2},
+}
+SCREEN = {
+    64: {"WARPS": 16, "K_STAGES": 6, "SEGMENT_TILES": 32},
+    128: {"WARPS": 16, "K_STAGES": 4, "SEGMENT_TILES": 64},
+    256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 64},
+}
+SAMPLED_SCREEN = {
+    64: {"WARPS": 16, "K_STAGES": 6, "SEGMENT_TILES": 32},
+    128: {"WARPS": 16, "K_STAGES": 4, "SEGMENT_TILES": 32},
+    256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 32},
+}
+SAMPLED_DECODE = {
+    64: {"WARPS": 5, "COPY_STAGES": 4, "CTAS_PER_SM": 3, "PREFETCH": 1},
+    128: {"WARPS": 6, "COPY_STAGES": 3, "CTAS_PER_SM": 2, "PREFETCH": 1},
+    256: {"WARPS": 8, "COPY_STAGES": 2, "CTAS_PER_SM": 1, "PREFETCH": 1},
+}
+DECODE_WARPS = {64: 4, 128: 4, 256: 2}
+ATTEND_WARPS = 12
+QUEUE_BYTES = 1536
+"""A warp's share of `Control` in sampled_decode.cu."""
+
+
+class Variant(NamedTuple):
+    head_dim: int
+    dtype: torch.dtype
+    softcap: bool
+    halves: int  # decode's rows, in eights
+    query_stride: int
+    entry_keys: int  # of prefill
+
+
+Builder = Callable[[Variant], Build]
+
+
+def _build(name: str, variant: Variant, warps: int, buffer_bytes: int, **own: int) -> Build:
+    kinds = {"BF16": variant.dtype is torch.bfloat16, "SOFTCAP": variant.softcap}
+    defines = SIZES | {"HEAD_DIM": variant.head_dim, "CONTROL_BYTES": CONTROL_BYTES} | kinds | own
+    return Build(__package__, name, defines, 32 * warps, buffer_bytes + defines["CONTROL_BYTES"])
+
+
+def attend(variant: Variant) -> Build:
+    own = ATTEND[variant.head_dim] | {"ENTRY_KEYS": variant.entry_keys}
+    rows = own["Q_STAGES"] * BLOCK_ROWS + (own["K_STAGES"] + own["V_STAGES"]) * own["STEP_KEYS"]
+    return _build("attend", variant, ATTEND_WARPS, rows * variant.head_dim * 2, **own)
+
+
+def _screen(name: str, variant: Variant, **own: int) -> Build:
+    buffer_bytes = own["K_STAGES"] * 2 * TILE_KEYS * variant.head_dim * 2
+    return _build(name, variant, own["WARPS"] + 1, buffer_bytes, **own)
+
+
+def screen(variant: Variant) -> Build:
+    apart = variant.query_stride == BLOCK_PROBES
+    return _screen("screen", variant, **SCREEN[variant.head_dim], APART=apart)
+
+
+def sampled_screen(variant: Variant) -> Build:
+    own = {"VOTERS": BLOCK_ROWS // variant.query_stride, "ENTRY_KEYS": variant.entry_keys}
+    return _screen("sampled_screen", variant, **SAMPLED_SCREEN[variant.head_dim], **own)
+
+
+def _over_tiles(name: str, variant: Variant) -> Build:
+    warps, ctas = DECODE_WARPS[variant.head_dim], HOPPER_DECODE_CTAS[variant.head_dim]
+    buffer_bytes = warps * TILE_KEYS * variant.head_dim * 2
+    return _build(name, variant, warps, buffer_bytes, WARPS=warps, CTAS_PER_SM=ctas)
+
+
+def decode(variant: Variant) -> Build:
+    return _over_tiles("decode", variant)
+
+
+def listed(variant: Variant) -> Build:
+    return _over_tiles("listed", variant)
+
+
+def sampled_decode(variant: Variant) -> Build:
+    """A warp's buffers hold its stages, and in the end its result. 16 rows need more registers."""
+    head_dim, halves = variant.head_dim, variant.halves
+    own = SAMPLED_DECODE[head_dim] | {"HALVES": halves}
+    stages_bytes = own["COPY_STAGES"] * TILE_KEYS * key_copy_bytes(head_dim)
+    own["WARP_BYTES"] = max(stages_bytes, 8 * halves * (head_dim + PARTIAL_TAIL) * 4)
+    own["CTAS_PER_SM"] = max(own["CTAS_PER_SM"] + 1 - halves, 1)
+    own["CONTROL_BYTES"] = own["WARPS"] * QUEUE_BYTES
+    return _build("sampled_decode", variant, own["WARPS"], own["WARPS"] * own["WARP_BYTES"], **own)

@@ -1,0 +1,138 @@
+// One warp attends to 16 scattered keys at a time, which it loads straight into the operands of its
+// products. Any order of a key's dimensions will do if queries follow it, so each load is 16 bytes.
+#pragma once
+#include "attention/backends/sm90/splits.cuh"
+
+constexpr int BATCH = 16;
+
+// A key that the screen has listed.
+struct alignas(8) Pick {
+  int position;
+  float bias;
+};
+
+// Picks whose rows have been found, and are on their way to L2.
+struct Batch {
+  const unsigned short* rows[2 * BATCH];  // of the keys, then of the values
+  Pick picks[BATCH];
+
+  DEVICE void locate(const Params& p, const int* pages, int kv_head, const Pick* source) {
+    const int lane = threadIdx.x % 32;
+    const Pick pick = source[lane % BATCH];
+    const int page = __ldg(pages + (u32)pick.position / p.page_size);
+    const int row = (u32)pick.position % p.page_size;
+    const unsigned short* own =
+        lane < BATCH
+            ? p.k + page * p.k_page_stride + row * p.k_row_stride + kv_head * p.k_head_stride
+            : p.v + page * p.v_page_stride + row * p.v_row_stride + kv_head * p.v_head_stride;
+    if (PREFETCH == 2)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(own), "n"(2 * HEAD_DIM));
+    if (PREFETCH == 1 || PREFETCH == 3)
+      FOR_UNROLLED (int i = 0; i < HEAD_DIM; i += PREFETCH == 1 ? 64 : 32)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(own + i));
+    rows[lane] = own;
+    if (lane < BATCH) picks[lane] = pick;
+  }
+};
+
+struct Words {
+  u32 at[4];
+};
+
+// Past L1, which keeps the queries.
+DEVICE Words load_once(const unsigned short* source) {
+  Words w;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+               : "l"(source));
+  return w;
+}
+
+// For the softmax a thread has row lane / 4, and with HALVES = 2 the one 8 further on. The output
+// is transposed, so that 8 rows take half the registers of 16.
+struct Gatherer {
+  const unsigned short* q[HALVES];
+  int position[HALVES];  // -1 for a padding row, which then sees no key
+  float top[HALVES], sum[HALVES];
+  // out[half][4 * m + t][i] is of row 8 * half + 2 * (lane % 4) + i % 2, and of dimension
+  // 64 * m + 8 * (lane / 4) + 2 * t + i / 2.
+  float out[HALVES][HEAD_DIM / 16][4] = {};
+
+  DEVICE Gatherer(const Params& p, const WorkItem& split, int kv_head) {
+    FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
+      const Row row = row_of(p, split, kv_head, threadIdx.x % 32 / 4 + 8 * half);
+      q[half] = row.q, position[half] = row.position, top[half] = -INF, sum[half] = 0.f;
+    }
+  }
+
+  DEVICE void attend(const Params& p, const Batch& batch) {
+    const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    Words keys[2][HEAD_DIM / 32];
+    FOR_UNROLLED (int n = 0; n < 2; ++n) {
+      const unsigned short* key = batch.rows[8 * n + quad] + 8 * member;
+      FOR_UNROLLED (int j = 0; j < HEAD_DIM / 32; ++j) keys[n][j] = load_once(key + 32 * j);
+    }
+    float logits[2][4] = {};
+    FOR_UNROLLED (int j = 0; j < HEAD_DIM / 32; ++j) {
+      const uint4 upper = __ldg((const uint4*)q[0] + 4 * j + member);
+      const uint4 lower =
+          HALVES == 2 ? __ldg((const uint4*)q[HALVES - 1] + 4 * j + member) : uint4{};
+      const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+      FOR_UNROLLED (int n = 0; n < 2; ++n)
+        warp_mma(logits[n], a, keys[n][j].at), warp_mma(logits[n], a + 4, keys[n][j].at + 2);
+    }
+
+    Words values[4][HEAD_DIM / 64];
+    FOR_UNROLLED (int i = 0; i < 4; ++i) {
+      const int number = i / 2 * 8 + 2 * member + i % 2;
+      const Pick pick = batch.picks[number];
+      const unsigned short* value = batch.rows[BATCH + number] + 8 * quad;
+      FOR_UNROLLED (int m = 0; m < HEAD_DIM / 64; ++m) values[i][m] = load_once(value + 64 * m);
+      FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
+        float& logit = logits[i / 2][2 * half + i % 2];
+        logit = pick.position <= position[half] ? logit_of(p, logit) + pick.bias : -INF;
+      }
+    }
+    u32 probs[HALVES][2];
+    FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
+      float best = top[half];
+      FOR_UNROLLED (int i = 0; i < 4; ++i) best = fmaxf(best, logits[i / 2][2 * half + i % 2]);
+      best = quad_max(best);
+      const float base = best == -INF ? 0.f : best, decay = exp2_fast(top[half] - base);
+      top[half] = best, sum[half] *= decay;
+      FOR_UNROLLED (int n = 0; n < 2; ++n) {
+        const float low = exp2_fast(logits[n][2 * half] - base);
+        const float high = exp2_fast(logits[n][2 * half + 1] - base);
+        sum[half] += low + high, probs[half][n] = pack(low, high);
+      }
+      FOR_UNROLLED (int i = 0; i < 2; ++i) {
+        const float own = __shfl_sync(ALL_LANES, decay, 8 * member + 4 * i);
+        FOR_UNROLLED (int n = 0; n < HEAD_DIM / 16; ++n)
+          out[half][n][i] *= own, out[half][n][i + 2] *= own;
+      }
+    }
+    FOR_UNROLLED (int n = 0; n < HEAD_DIM / 16; ++n) {
+      u32 a[4];
+      FOR_UNROLLED (int i = 0; i < 4; ++i)
+        a[i] = __byte_perm(values[i / 2 * 2][n / 4].at[n % 4],
+                           values[i / 2 * 2 + 1][n / 4].at[n % 4], i % 2 ? 0x7632 : 0x5410);
+      FOR_UNROLLED (int half = 0; half < HALVES; ++half) warp_mma(out[half][n], a, probs[half]);
+    }
+  }
+
+  DEVICE void spill(float* part) const {
+    const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
+      FOR_UNROLLED (int i = 0; i < 2; ++i) {
+        float* line = part + (8 * half + 2 * member + i) * PART_WIDTH + 8 * quad;
+        const auto& own = out[half];
+        FOR_UNROLLED (int n = 0; n < HEAD_DIM / 16; n += 2)
+          *(float4*)(line + n / 4 * 64 + n % 4 * 2) = {own[n][i], own[n][i + 2], own[n + 1][i],
+                                                       own[n + 1][i + 2]};
+      }
+      const float total = quad_sum(sum[half]);
+      if (member == 0)
+        *(float2*)(part + (8 * half + quad) * PART_WIDTH + HEAD_DIM) = {top[half], total};
+    }
+  }
+};

@@ -1,0 +1,342 @@
+// Decode under the `sampled` rule: screen, list and attend in one pass over the key copy.
+//
+// An item is one split of one request for one KV head. Its warps take tiles in turn and never wait
+// for each other. A warp streams the copy through buffers of its own, scores it with 8-bit
+// products, and queues the keys that it draws. It attends to a batch of them when the next one is
+// full, by which time their rows have reached L2.
+#include "attention/backends/key_copy/layout.cuh"
+#include "attention/backends/sm90/gather.cuh"
+
+constexpr int BOXES = TILE_KEYS / BOX, STAGE_BYTES = BOXES * BOX_BYTES;
+constexpr int QUEUE = TILE_KEYS + BATCH;
+constexpr int COLUMNS = 2 * HALVES;
+// As the bits of a float, FLOAT_ZERO + i is ZERO_VALUE + i.
+constexpr int FLOAT_ZERO = 0x4b400000;
+constexpr float ZERO_VALUE = 0x1.8p23f;
+static_assert(BOXES == 4 && WARPS > LOCAL_KEYS / TILE_KEYS + 2, "a warp for each tile always kept");
+static_assert(WARP_BYTES >= COPY_STAGES * STAGE_BYTES && WARP_BYTES >= 8 * HALVES * PART_WIDTH * 4);
+
+struct Control {
+  Pick queues[WARPS][QUEUE];
+  Batch batches[WARPS][2];
+  u64 landed[WARPS][COPY_STAGES];
+  float seeds[WARPS][8 * HALVES];
+};
+
+// d[16, 8] += a[16, 32] b[8, 32]^T, of unsigned and signed bytes.
+DEVICE void byte_mma(int* d, const u32* a, const u32* b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// See `rules/draws.py`.
+DEVICE u32 salt_of(u32 layer, u32 head, u32 position) {
+  u32 mixed = position * FIRST_FACTOR + head * SECOND_FACTOR + layer * THIRD_FACTOR;
+  mixed = (mixed ^ mixed >> 15) * FIRST_FACTOR;
+  mixed = (mixed ^ mixed >> 15) * SECOND_FACTOR;
+  return mixed ^ mixed >> 15;
+}
+
+DEVICE float draw(u32 salt, u32 entry) {
+  return ((salt + entry * (u32)GOLDEN_STEP >> 32 - DRAW_BITS) + 0.5f) / (1 << DRAW_BITS);
+}
+
+// Products are keys by rows. A thread has keys lane / 4 and lane / 4 + 8 of a box, and COLUMNS
+// rows.
+struct Screen {
+  u32 q[HALVES][2 * WORDS];
+  float unit[COLUMNS], sum[COLUMNS];  // a rounded query's step, and the sum of its dimensions
+
+  static DEVICE int row(int column) { return column / 2 * 8 + threadIdx.x % 4 * 2 + column % 2; }
+
+  DEVICE Screen(const Gatherer& rows, float scale) {
+    FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
+      float2 values[4 * WORDS];
+      float largest = 0x1p-14f, total = 0.f;
+      FOR_UNROLLED (int i = 0; i < 4 * WORDS; ++i) {
+        values[i] = unpack(__ldg((const u32*)rows.q[half] + 4 * i + threadIdx.x % 4));
+        largest = fmaxf(largest, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
+      }
+      largest = quad_max(largest);
+      const float factor = QUERY_LEVELS / largest, step = largest * (scale / QUERY_LEVELS);
+      // A word's low nibbles meet q[2 * word], and its high ones q[2 * word + 1].
+      FOR_UNROLLED (int i = 0; i < 2 * WORDS; ++i) {
+        q[half][i] = 0;
+        FOR_UNROLLED (int byte = 0; byte < 4; ++byte) {
+          const float2 pair = values[i / 2 * 4 + i % 2 + byte % 2 * 2];
+          const int level = __float2int_rn((byte / 2 ? pair.y : pair.x) * factor);
+          q[half][i] |= (level & 0xff) << 8 * byte, total += level;
+        }
+      }
+      total = quad_sum(total) * step;
+      FOR_UNROLLED (int i = 0; i < 2; ++i) {
+        unit[2 * half + i] = __shfl_sync(ALL_LANES, step, 4 * row(i));
+        sum[2 * half + i] = __shfl_sync(ALL_LANES, total, 4 * row(i));
+      }
+    }
+  }
+
+  // Each logit less its column's `shift`.
+  DEVICE void logits(const Params& p, const unsigned char* box, const float (&shift)[COLUMNS],
+                     float (&result)[2][COLUMNS]) const {
+    const int lane = threadIdx.x % 32;
+    const Codes upper = ((const Codes*)box)[lane], lower = ((const Codes*)box)[32 + lane];
+    int dots[HALVES][4];
+    FOR_UNROLLED (int i = 0; i < 4 * HALVES; ++i) dots[i / 4][i % 4] = FLOAT_ZERO;
+    FOR_UNROLLED (int w = 0; w < WORDS; ++w) {
+      constexpr u32 LOW = 0x0f0f0f0f;
+      const u32 a[4] = {upper.words[w] & LOW, lower.words[w] & LOW, upper.words[w] >> 4 & LOW,
+                        lower.words[w] >> 4 & LOW};
+      FOR_UNROLLED (int half = 0; half < HALVES; ++half) byte_mma(dots[half], a, q[half] + 2 * w);
+    }
+    FOR_UNROLLED (int key = 0; key < 2; ++key) {
+      const auto [low, step] =
+          from_bfloat16(((const u32*)(box + BOX * CODE_BYTES))[8 * key + lane / 4]);
+      FOR_UNROLLED (int c = 0; c < COLUMNS; ++c) {
+        const float dot = (__int_as_float(dots[c / 2][2 * key + c % 2]) - ZERO_VALUE) * step;
+        result[key][c] = SOFTCAP ? tanh_fast(fmaf(dot, unit[c], low * sum[c])) * p.cap - shift[c]
+                                 : fmaf(dot, unit[c], fmaf(low, sum[c], -shift[c]));
+      }
+    }
+  }
+
+  // For each row, log2 of the sum of 2^logit over the tile's keys that it sees.
+  DEVICE void seed(const Params& p, const WorkItem& split, const unsigned char* stage, int tile,
+                   float* seeds) const {
+    float all[BOXES][2][COLUMNS];
+    FOR_UNROLLED (int box = 0; box < BOXES; ++box) logits(p, stage + box * BOX_BYTES, {}, all[box]);
+    FOR_UNROLLED (int c = 0; c < COLUMNS; ++c) {
+      const int last = split.position + min(row(c) % p.max_rows, split.rows - 1) - tile * TILE_KEYS;
+      float top = -INF, total = 0.f;
+      FOR_UNROLLED (int i = 0; i < 2 * BOXES; ++i) {
+        float& logit = all[i / 2][i % 2][c];
+        logit = 8 * i + (int)threadIdx.x % 32 / 4 <= last ? logit : -INF, top = fmaxf(top, logit);
+      }
+      FOR_UNROLLED (int step = 4; step < 32; step *= 2)
+        top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, step));
+      top = top == -INF ? 0.f : top;
+      FOR_UNROLLED (int i = 0; i < 2 * BOXES; ++i) total += exp2_fast(all[i / 2][i % 2][c] - top);
+      FOR_UNROLLED (int step = 4; step < 32; step *= 2)
+        total += __shfl_xor_sync(ALL_LANES, total, step);
+      if (threadIdx.x % 32 < 4) seeds[row(c)] = top + __log2f(total);
+    }
+  }
+
+  // The scores of keys lane / 4 and lane / 4 + 8 of box lane % 4.
+  DEVICE float2 scores(const Params& p, const unsigned char* stage,
+                       const float (&seeds)[COLUMNS]) const {
+    float squares[2][BOXES];
+    FOR_UNROLLED (int box = 0; box < BOXES; ++box) {
+      float gaps[2][COLUMNS];
+      logits(p, stage + box * BOX_BYTES, seeds, gaps);
+      FOR_UNROLLED (int i = 0; i < 2 * COLUMNS; ++i) {
+        const float share = exp2_fast(gaps[i % 2][i / 2]);
+        squares[i % 2][box] = i < 2 ? share * share : fmaf(share, share, squares[i % 2][box]);
+      }
+    }
+    return {sqrt_fast(scatter_sums<BOXES>(squares[0])), sqrt_fast(scatter_sums<BOXES>(squares[1]))};
+  }
+};
+
+// A warp's tiles of the key copy, COPY_STAGES of them on their way at any time. The first may be
+// one that it only adds to the seeds. Its lanes look up the boxes of WINDOW tiles at once.
+struct Stream {
+  static constexpr int WINDOW = 32 / BOXES;
+  const Params& p;
+  const int* pages;
+  const unsigned char* copy;  // of the KV head, in page 0
+  unsigned char* buffers;
+  u64* landed;
+  u32& turn;
+  int kv_len, seed_tile, first_tile, count;  // seed_tile is -1 if it has none; count includes it
+  int requested = 0;
+  int2 ahead;  // the lane's page in the next window, and its box in that page
+  const unsigned char* source;
+
+  // A box past the request's end stands in as its last one, and is masked.
+  DEVICE void look_ahead(int first) {
+    const int n = first + threadIdx.x % 32 / BOXES - (seed_tile >= 0);
+    const int tile = n < 0 ? seed_tile : first_tile + n * WARPS;
+    const u32 key = min(tile * TILE_KEYS + (int)threadIdx.x % BOXES * BOX, kv_len - 1);
+    ahead = {__ldg(pages + key / p.page_size), (int)(key % p.page_size / BOX)};
+  }
+
+  DEVICE void request(u32 stage) {
+    if (requested >= count) return;
+    if (requested % WINDOW == 0) {
+      source = copy + ahead.x * p.copy_stride + ahead.y * BOX_BYTES;
+      look_ahead(requested + WINDOW);
+    }
+    if (threadIdx.x % 32 == 0) barrier_expect(landed[stage], STAGE_BYTES);
+    __syncwarp();
+    if (threadIdx.x % 32 / BOXES == (u32)requested++ % WINDOW)
+      copy_bytes(shared_address(buffers) + stage * STAGE_BYTES + threadIdx.x % BOXES * BOX_BYTES,
+                 source, BOX_BYTES, landed[stage]);
+  }
+
+  DEVICE void start() {
+    look_ahead(0);
+    FOR_ROLLED (int i = 0; i < COPY_STAGES; ++i) request((turn + i) % COPY_STAGES);
+  }
+
+  DEVICE const unsigned char* wait() const {
+    barrier_wait(landed[turn % COPY_STAGES], turn / COPY_STAGES & 1);
+    return buffers + turn % COPY_STAGES * STAGE_BYTES;
+  }
+
+  // Once the present tile has been read.
+  DEVICE void advance() {
+    __syncwarp();
+    request(turn++ % COPY_STAGES);
+  }
+};
+
+// The keys that a warp has drawn and not yet attended to. `first` is a multiple of BATCH.
+struct Queue {
+  Pick* picks;
+  Batch* batches;
+  int first = 0, count = 0, drawn = 0;
+  int waiting = -1;  // the batch that has been located, if any
+
+  DEVICE Pick* push(bool keeps) {
+    const u32 kept = __ballot_sync(ALL_LANES, keeps);
+    const int place = first + count + __popc(kept & (1u << threadIdx.x % 32) - 1);
+    count += __popc(kept), drawn += __popc(kept);
+    return picks + (place < QUEUE ? place : place - QUEUE);
+  }
+
+  // Fills the last batch with keys that count for nothing.
+  DEVICE void pad() {
+    const int missing = -count & BATCH - 1;
+    const bool fills = threadIdx.x % 32 < missing;
+    Pick* place = push(fills);
+    if (fills) *place = {0, -INF};
+    drawn -= missing;
+  }
+
+  DEVICE void drain(const Params& p, const int* pages, int kv_head, Gatherer& rows, bool wholly) {
+    FOR_ROLLED (; count >= BATCH || (wholly && waiting >= 0);) {
+      const int located = waiting;
+      __syncwarp();
+      waiting = count >= BATCH ? located == 0 : -1;
+      if (waiting >= 0) {
+        batches[waiting].locate(p, pages, kv_head, picks + first);
+        first = first + BATCH < QUEUE ? first + BATCH : 0, count -= BATCH;
+      }
+      __syncwarp();
+      if (located >= 0) rows.attend(p, batches[located]);
+    }
+  }
+};
+
+// What each of a thread's columns takes off its logits: the row's seed, and its part of the mean
+// over the rows. A padding row's is inf, so it adds nothing to a score.
+DEVICE void merge_seeds(const Params& p, const WorkItem& split, int kv_head, const Control& control,
+                        float (&seeds)[COLUMNS]) {
+  FOR_UNROLLED (int c = 0; c < COLUMNS; ++c) {
+    const int row = Screen::row(c);
+    const Row own = row_of(p, split, kv_head, row);
+    const float sink = p.sinks ? p.sinks[own.head] * LOG2_E : -INF;
+    float top = sink;
+    FOR_UNROLLED (int w = 0; w < WARPS; ++w) top = fmaxf(top, control.seeds[w][row]);
+    float total = exp2_fast(sink - top);
+    FOR_UNROLLED (int w = 0; w < WARPS; ++w) total += exp2_fast(control.seeds[w][row] - top);
+    seeds[c] = own.position < 0 ? INF : top + __log2f(total) + 0.5f * __log2f(p.group * split.rows);
+  }
+}
+
+DEVICE void report(const Params& p, const WorkItem& split, int first_head, int key, float score) {
+  FOR_ROLLED (int head = first_head; head < first_head + p.group; ++head)
+    p.scores[((i64)split.request * p.num_q_heads + head) * p.max_tiles * TILE_KEYS + key] =
+        __float_as_int(score);
+}
+
+DEVICE void attend_split(const Params& p, const WorkItem& split, int kv_head, Control& control,
+                         unsigned char* buffers, u32& turn) {
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int local = max(split.position - LOCAL_KEYS, 0) / TILE_KEYS;
+  const int seed_tile = warp ? max(local, 1) + warp - 1 : 0;
+  const bool seeds_too = seed_tile * TILE_KEYS < split.kv_len;
+  const int* pages = p.page_table + split.request * p.table_stride;
+  const i64 head_bytes = (i64)((p.page_size + BOX - 1) / BOX) * BOX_BYTES;
+  const int own_tiles = max(split.end_tile - split.first_tile - warp + WARPS - 1, 0) / WARPS;
+  Stream stream = {p,
+                   pages,
+                   p.key_copy + kv_head * head_bytes,
+                   buffers,
+                   control.landed[warp],
+                   turn,
+                   split.kv_len,
+                   seeds_too ? seed_tile : -1,
+                   split.first_tile + warp,
+                   own_tiles + seeds_too};
+  stream.start();
+
+  Gatherer rows(p, split, kv_head);
+  const Screen screen(rows, p.scale);
+  const int first_head = kv_head * p.group;
+  const float own_threshold = threshold_of(p.thresholds, p.threshold_rows, p.num_q_heads, split,
+                                           first_head + min(lane, p.group - 1));
+  const float threshold =
+      __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(own_threshold)));
+  const u32 salt = salt_of(p.layer, p.first_head + first_head, split.position);
+  if (seeds_too)
+    screen.seed(p, split, stream.wait(), seed_tile, control.seeds[warp]), stream.advance();
+  else if (lane < 8 * HALVES)
+    control.seeds[warp][lane] = -INF;
+  __syncthreads();
+  float seeds[COLUMNS];
+  merge_seeds(p, split, kv_head, control, seeds);
+
+  Queue queue = {control.queues[warp], control.batches[warp]};
+  // The last turn only empties the queue, so that `attend` is compiled once.
+  FOR_ROLLED (int tile = split.first_tile + warp;; tile += WARPS) {
+    const bool done = tile >= split.end_tile;
+    if (done) {
+      queue.pad();
+    } else {
+      const float2 scores = screen.scores(p, stream.wait(), seeds);
+      stream.advance();
+      FOR_UNROLLED (int half = 0; half < 2; ++half) {
+        const int key = tile * TILE_KEYS + lane % BOXES * BOX + lane / 4 + 8 * half;
+        const float score = tile == 0 || tile >= local ? INF : half ? scores.y : scores.x;
+        const bool keeps = key < split.kv_len && score >= threshold * draw(salt, key);
+        Pick* place = queue.push(keeps);
+        if (keeps) *place = {key, fmaxf(log2_fast(threshold) - log2_fast(score), 0.f)};
+        if (p.scores && key < split.kv_len) report(p, split, first_head, key, score);
+      }
+    }
+    queue.drain(p, pages, kv_head, rows, done);
+    if (done) break;
+  }
+  if (p.counters && lane == 0) {
+    const int seen = warp ? 0 : keys_of(split);
+    count_tiles(p, seen, seen - queue.drawn);
+  }
+  __syncwarp();
+  rows.spill((float*)buffers);
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
+    sampled_decode(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) unsigned char buffers[];
+  static_assert(sizeof(Control) <= CONTROL_BYTES);
+  Control& control = *(Control*)(buffers + WARPS * WARP_BYTES);
+  const int num_kv_heads = p.num_q_heads / p.group, items = p.totals->splits * num_kv_heads;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  if (threadIdx.x % 32 < COPY_STAGES)
+    barrier_init(control.landed[warp][threadIdx.x % 32], 1), fence_async();
+  __syncwarp();
+  u32 turn = 0;
+  FOR_ROLLED (int item = blockIdx.x; item < items; item += gridDim.x) {
+    // Heads differ in what they gather, so a multiprocessor's CTAs should not all have the same
+    // one.
+    const int number = item / num_kv_heads, kv_head = (item + number) % num_kv_heads;
+    const WorkItem split = p.splits[number];
+    attend_split(p, split, kv_head, control, buffers + warp * WARP_BYTES, turn);
+    finish(p, split, kv_head, buffers, WARP_BYTES,
+           siblings_of(split, number, kv_head, num_kv_heads));
+  }
+}

@@ -1,0 +1,129 @@
+// Prefill's screen under the `sampled` rule: scores[block, head, entry] is the sum of
+// exp2(logit - seed) over the block's voters and the entry's keys.
+//
+// A unit is the voters of one (block, head). Each computing warp of a persistent CTA keeps 16
+// voters in registers. A CTA's units share a KV head and a request, so one more warp streams a
+// segment of keys past them all.
+#include "attention/backends/sm90/pages.cuh"
+
+constexpr int STEP_KEYS = 128, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
+constexpr int STEP_ENTRIES = STEP_KEYS / ENTRY_KEYS, TILE_ENTRIES = TILE_KEYS / ENTRY_KEYS;
+// A quad of lanes holds two voters.
+constexpr int UNIT_LANES = 2 * VOTERS, UNITS = WARPS * 32 / UNIT_LANES;
+static_assert(ENTRY_KEYS == 16 && STEP_ENTRIES == 8 && (VOTERS == 4 || VOTERS == 8));
+
+struct Params {
+  TensorMap k_map;
+  const WorkItem* blocks;
+  const int* probes;
+  const Totals* totals;
+  const int* page_table;
+  int* next_item;
+  const unsigned short* voters;
+  const float* voter_seeds;
+  float* scores;
+  i64 table_stride;
+  int first_block, max_blocks, num_q_heads, group, page_size, max_entries;
+  float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
+};
+
+struct Control {
+  Ring<K_STAGES> k;
+  int next[2];
+};
+
+struct Unit {
+  int request, line, end_tile;  // it scores the tiles from 1 to end_tile
+};
+
+DEVICE Unit unit_of(const Params& p, int number, int kv_head) {
+  const int code = __ldg(p.probes + number / p.group), index = code / BLOCK_PROBES - p.first_block;
+  if (code < 0 || index < 0 || index >= p.max_blocks) return {};
+  const WorkItem& block = p.blocks[code / BLOCK_PROBES];
+  const bool is_tail = block.position + block.rows + BLOCK_ROWS > block.kv_len;
+  const int end_tile = (block.position - LOCAL_KEYS) / TILE_KEYS;
+  if (is_tail || end_tile <= 1) return {};
+  return {block.request, index * p.num_q_heads + kv_head * p.group + number % p.group, end_tile};
+}
+
+DEVICE void score_entries(const Params& p, Control& control, u32 buffers, u32 turn, Unit unit,
+                          int first_tile, int end_tile) {
+  const int lane = threadIdx.x % 32;
+  u32 q[HEAD_DIM / 4];
+  float shift[2];
+  FOR_UNROLLED (int which = 0; which < 2; ++which) {
+    const i64 voter = (i64)unit.line * VOTERS + lane % UNIT_LANES / 4 * 2 + which;
+    const u32* pairs = (const u32*)(p.voters + voter * HEAD_DIM);
+    FOR_UNROLLED (int i = 0; i < HEAD_DIM / 8; ++i)
+      q[2 * i + which] = unit.end_tile ? pairs[4 * i + lane % 4] : 0;
+    shift[which] = unit.end_tile ? -p.voter_seeds[voter] : 0.f;
+  }
+  float* line = p.scores + (i64)unit.line * p.max_entries;
+  const int end_entry = lane % UNIT_LANES < STEP_ENTRIES ? unit.end_tile * TILE_ENTRIES : 0;
+
+  float dots[TILE_KEYS / 2];
+  FOR_ROLLED (int tile = first_tile; tile < end_tile; tile += 2, ++turn) {
+    control.k.wait_full(turn);
+    float sums[STEP_ENTRIES];
+    FOR_UNROLLED (int half = 0; half < 2; ++half) {
+      const u64 k = operand(buffers + turn % K_STAGES * STEP_BYTES + half * TILE_KEYS * ROW_BYTES);
+      pin(dots);
+      mma_begin();
+      FOR_UNROLLED (int i = 0; i < HEAD_DIM / 16; ++i)
+        mma<TILE_KEYS, 0>(dots, q + 4 * i, k + column_step(i, STEP_KEYS), i > 0);
+      mma_commit();
+      mma_wait<0>();
+      pin(dots);
+      if (half) control.k.release(turn);
+      FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2; ++i) {
+        const float dot = SOFTCAP ? tanh_fast(dots[i] * p.scale) : dots[i];
+        const float share = exp2_fast(fmaf(dot, SOFTCAP ? p.cap : p.scale, shift[i / 2 % 2]));
+        float& sum = sums[half * TILE_ENTRIES + i / 8];
+        sum = i % 8 ? sum + share : share;
+      }
+    }
+    float score = scatter_sums<STEP_ENTRIES>(sums);
+    if (UNIT_LANES > STEP_ENTRIES) score += __shfl_xor_sync(ALL_LANES, score, STEP_ENTRIES);
+    const int entry = tile * TILE_ENTRIES + lane % STEP_ENTRIES;
+    if (entry >= TILE_ENTRIES && entry < end_entry) line[entry] = score;
+  }
+}
+
+// An item is (segment of keys, KV head, bundle of UNITS units); neighbours share keys in L2.
+extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
+    sampled_screen(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) unsigned char buffers[];
+  static_assert(sizeof(Control) <= CONTROL_BYTES && SEGMENT_TILES % 2 == 0 && UNITS <= 64);
+  Control& control = *(Control*)(buffers + K_STAGES * STEP_BYTES);
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int bundles = p.totals->probes * p.group / UNITS, num_kv_heads = p.num_q_heads / p.group;
+  const int segments = (p.totals->prefill_tiles + SEGMENT_TILES - 1) / SEGMENT_TILES;
+  if (threadIdx.x == 0) control.k.init(WARPS), fence_async();
+  __syncthreads();
+
+  u32 turn = 0;
+  for (int item = blockIdx.x, round = 0; item < bundles * num_kv_heads * segments; round ^= 1) {
+    if (threadIdx.x == 0) control.next[round] = gridDim.x + atomicAdd(p.next_item, 1);
+    const int first_unit = item % bundles * UNITS, kv_head = item / bundles % num_kv_heads;
+    const Unit own = unit_of(p, first_unit + threadIdx.x / UNIT_LANES % UNITS, kv_head);
+    int request = 0, longest = 0;
+    FOR_UNROLLED (int i = 0; i < UNITS; i += 32) {
+      const Unit peer = unit_of(p, first_unit + (i + lane) % UNITS, kv_head);
+      request = max(request, peer.request), longest = max(longest, peer.end_tile);
+    }
+    const int first_tile = item / bundles / num_kv_heads * SEGMENT_TILES;
+    const int end_tile = min(__reduce_max_sync(ALL_LANES, longest), first_tile + SEGMENT_TILES);
+    if (end_tile > first_tile) {
+      const u32 base = shared_address(buffers);
+      if (warp == WARPS)
+        stream_tiles(base, control.k, turn, p.k_map,
+                     p.page_table + __reduce_max_sync(ALL_LANES, request) * p.table_stride,
+                     p.page_size, kv_head, first_tile, end_tile);
+      else
+        score_entries(p, control, base, turn, own, first_tile, end_tile);
+      turn += (end_tile - first_tile + 1) / 2;
+    }
+    __syncthreads();
+    item = __shfl_sync(ALL_LANES, control.next[round], 0);
+  }
+}

@@ -1,0 +1,93 @@
+"""Keeps the heavy keys, and samples the light ones in proportion to their share of the softmax.
+
+Shares are relative to the mass of the keys that are always kept, which is known before the others
+are seen. An error in a score makes the result noisier, and does not bias it.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from thresher.attention.rules.draws import draws, factors
+from thresher.attention.runs import Run
+from thresher.attention.softmax import Softmax
+from thresher.policy.rule import BLOCK_ROWS, QUERY_LEVELS, SAMPLED, Phase
+
+
+def voters_of(q: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Clusters each head's queries, `[heads, rows, head_dim]`. Returns the clusters' means,
+    `[heads, count, head_dim]`, and their shares of the queries, `[heads, count]`.
+
+    The first centre is the mean, and each next one the query farthest from all earlier centres. So
+    a query that looks for something that its neighbours do not has a voter of its own.
+    """
+    gram = q @ q.mT
+    squares, means = gram.diagonal(0, 1, 2), gram.mean(2)
+    nearest = squares - 2 * means + means.mean(1, keepdim=True)
+    labels = torch.zeros_like(nearest, dtype=torch.long)
+    for label in range(1, count):
+        centre = nearest.argmax(1, keepdim=True)
+        dots = gram.take_along_dim(centre[..., None], 1)[:, 0]
+        distances = squares - 2 * dots + squares.take_along_dim(centre, 1)
+        labels, nearest = labels.masked_fill(distances < nearest, label), nearest.minimum(distances)
+    members = one_hot(labels, count).float().mT
+    sizes = members.sum(2)
+    return members @ q / sizes.clamp(min=1)[..., None], sizes / q.shape[1]
+
+
+def _rounded(q: Tensor) -> Tensor:
+    """Queries meet the key copy as 8-bit integers."""
+    largest = q.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float16).tiny)
+    return (q * (largest.new_tensor(QUERY_LEVELS) / largest)).round() * (largest / QUERY_LEVELS)
+
+
+def _shares(logits: Tensor, always: Tensor, softmax: Softmax) -> Tensor:
+    """Of `[heads, items, rows, keys]`; `always` is `[items, keys]`."""
+    seeds = logits.masked_fill(~always[:, None], -torch.inf).logsumexp(-1, keepdim=True)
+    if softmax.sinks is not None:
+        seeds = seeds.logaddexp(softmax.sinks[:, None, None, None])
+    return logits.sub_(seeds).exp_()
+
+
+def _prefill_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
+    """Each entry's mean share over the block's queries, for which the voters stand."""
+    (block,), queries = run.items, run.queries(q)[0][:, 0]
+    voters, sizes = voters_of(queries, BLOCK_ROWS // block.stride)
+    last = torch.full((1, voters.shape[1]), block.end - 1, device=q.device)
+    logits = run.logits(voters.to(q.dtype).float()[:, None], last, softmax)
+    shares = _shares(logits, always, softmax).unflatten(-1, (-1, SAMPLED.prefill_keys)).sum(-1)
+    sizes = sizes[:, None, :, None]
+    return torch.where(sizes > 0, shares * sizes, 0.0).sum(2)
+
+
+def _decode_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
+    """Each key's share, as a root mean square over the rows of its KV head, which all get it."""
+    queries, positions = run.queries(q)
+    queries = queries if run.copied_k is None else _rounded(queries)
+    shares = _shares(run.logits(queries, positions, softmax, run.copied_k), always, softmax)
+    by_kv_head = shares.square_().mean(2).unflatten(0, (len(run.k), -1)).mean(1).sqrt()
+    return by_kv_head.repeat_interleave(len(queries) // len(run.k), 0)
+
+
+def screen(q: Tensor, run: Run, softmax: Softmax) -> Tensor:
+    """Blocks with any of a chunk's last BLOCK_ROWS queries keep all keys: a question sits there."""
+    seen, always = run.entries(SAMPLED.entry_keys(run.phase))
+    first = run.items[0]
+    if run.phase is Phase.DECODE:
+        scores = _decode_scores(q, run, softmax, always)
+    elif first.end + BLOCK_ROWS <= first.request.kv_len:
+        scores = _prefill_scores(q, run, softmax, run.entries(1)[1])
+    else:
+        scores = seen.new_full((q.shape[1], *seen.shape), torch.inf, dtype=torch.float32)
+    return scores.masked_fill(always, torch.inf).masked_fill(~seen, -1.0).transpose(0, 1)
+
+
+def select(scores: Tensor, thresholds: Tensor, run: Run) -> Tensor:
+    """In decode, a KV head's query heads share one list, under the least of their thresholds."""
+    group = scores.shape[1] // len(run.k) if run.phase is Phase.DECODE else 1
+    heads = run.first_head + torch.arange(0, scores.shape[1], group, device=scores.device)
+    positions = heads.new_tensor([item.position for item in run.items])
+    own = draws(run.layer, heads, positions, scores.shape[2])
+    own = own.clamp(min=SAMPLED.min_probability(run.phase))
+    thresholds = thresholds.unflatten(1, (-1, group)).amin(2)
+    return factors(scores[:, ::group], thresholds, own).repeat_interleave(group, 1)
