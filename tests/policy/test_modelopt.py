@@ -72,6 +72,15 @@ def test_what_cannot_be_served_is_named(document, message):
         parse(document)
 
 
+def test_tensorrt_llms_block_needs_no_algorithm():
+    fits = {"prefill": {"a": 20.0, "b": 4.0}, "decode": {"a": 0.5, "b": 6.0}}
+    policy = parse({"threshold_scale_factor": FITTED | fits})
+    assert [policy.scale(phase) for phase in Phase] == pytest.approx([147.781, 10.043], abs=5e-4)
+    merged = modelopt.merge({"threshold_scale_factor": 5}, policy)
+    assert list(merged["config_groups"]) == ["group_0"]
+    assert parse(merged).fits == policy.fits
+
+
 def test_a_threshold_of_one_or_more_is_dense():
     policy = parse(block(threshold_scale_factor=1000))
     thresholds = Calibrated(policy, range(4, 6), 8192, torch.device("cpu"))(0).prefill

@@ -28,7 +28,11 @@ MIN_LENGTH = 257
 
 
 def _algorithm(group: object) -> object:
-    return group.get("algorithm", group.get("sparse_algo")) if isinstance(group, dict) else None
+    """TensorRT-LLM takes a group that has scale factors and names no algorithm for skip-softmax."""
+    if not isinstance(group, dict):
+        return None
+    implied = SKIP_NAMES[0] if "threshold_scale_factor" in group else None
+    return group.get("algorithm") or group.get("sparse_algo") or implied
 
 
 def _groups(block: dict[str, Any]) -> dict[str, Any]:
