@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from thresher.bench import kernels
 from thresher.cli.main import main
 from thresher.cli.options import token_count
 from thresher.errors import ThresherError
+from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import VARIABLE
 from thresher.policy import checkpoint
@@ -106,13 +109,90 @@ def test_eval_measures_another_point_of_the_curve(thresher, model_folder, calibr
         "transformers",
         "--json",
     )
-    (own,) = thresher("eval", model_folder, *flags, "--questions", 24)["quality"]
+    flags += "--texts", 1, "--decode-tokens", 32, "--no-floor"
+    (own,) = thresher("eval", model_folder, *flags, "--questions", 8)["quality"]
     assert 0 < own["kl"] < 0.01
-    assert [task["questions"] for task in own["tasks"].values()] == [8, 8, 8]
+    assert {name: task["questions"] for name, task in own["tasks"].items()} == {"single_key": 8}
     flags += "--questions", 0, "--target-sparse-ratio", 0.4
     (moved,) = thresher("eval", model_folder, *flags)["quality"]
     assert moved["prefill_sparsity"] == pytest.approx(0.4, abs=0.02)
     assert moved["kl"] < own["kl"]
+
+
+def letters(size, seed):
+    return bytes(token % 26 + 97 for token in tiny.tokens(size, seed)).decode()
+
+
+def test_a_dry_run_shows_the_split_and_loads_no_weights(
+    thresher, model_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("thresher.integrations.transformers_engine.load_model", None)
+    rows = [letters(1100, 0), letters(1100, 0), "short", letters(1200, 1), letters(1050, 2)]
+    (tmp_path / "a.csv").write_text("\n".join(["story", *rows]))
+    flags = "--prompts-file", "a.csv", "--prompt-field", "story", "--dry-run"
+    assert thresher("calibrate", model_folder, *flags, "--json") == {
+        "records": 5,
+        "prompt_tokens": [1100, 1100, 5, 1200, 1050],
+        "distinct": 3,
+        "lengths": [1024],
+        "tuning": [1024],
+        "held_out": [1024],
+    }
+    assert "Read 5 records. At a.csv, line 2: '" in thresher("calibrate", model_folder, *flags)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
+
+
+def test_eval_marks_each_unseen_document_and_checks_the_budget(
+    thresher, model_folder, tmp_path, capsys
+):
+    (folder := tmp_path / "documents").mkdir()
+    for number in range(2):
+        (folder / f"{number}.txt").write_text(letters(1024, number))
+    thresher("calibrate", model_folder, *QUICK, "--prompts-file", folder, "--out", "own.json")
+    stored = json.loads((tmp_path / "own.json").read_text())
+    assert stored["verified_on"]["texts"] == "documents"
+    flags = f"eval {model_folder} --calibration own.json --prompts-file documents --questions 0"
+    flags = [*flags.split(), "--decode-tokens", "16", "--engine", "transformers", "--check"]
+    assert main(flags) == 1
+    assert "no distinct text of 1024 tokens is left" in capsys.readouterr().err
+
+    (folder / "novels").mkdir()
+    for number, name in enumerate(["novels/a.txt", "novels/b.txt", "table.txt"], 2):
+        (folder / name).write_text(letters(1100, number))
+    (row,) = thresher(*flags, "--json")["quality"]
+    assert (sorted(row["kinds"]), row["over_budget"]) == (["novels", "table.txt"], [])
+    assert row["kinds"]["novels"] == pytest.approx(row["by_kind"]["novels"]["prefill_kl"], rel=0.2)
+
+    stored["goal"]["max_kl"] = sum(row["kinds"].values()) / 2
+    (tmp_path / "own.json").write_text(json.dumps(stored))
+    assert main(flags) == 1
+    out, err = capsys.readouterr()
+    marked = [line.split()[0] for line in out.splitlines() if "over budget" in line]
+    assert [name for name in marked if name != "1024"] == [max(row["kinds"], key=row["kinds"].get)]
+    assert re.search(r"KL at 1024: 3 of 3, \d+ s\n(.*\n)*thresher: KL is over the budget", err)
+
+
+@pytest.mark.parametrize("passes", [0, 2])
+def test_an_interrupted_calibration_resumes(passes, thresher, model_folder, tmp_path, monkeypatch):
+    run, calls, limit = TransformersEngine.run, [], [None]
+
+    def counted(engine, sample, policy=None, *extras):
+        if len(calls) == limit[0]:
+            raise KeyboardInterrupt
+        calls.append(policy is not None)
+        return run(engine, sample, policy, *extras)
+
+    monkeypatch.setattr(TransformersEngine, "run", counted)
+    flags = "calibrate", model_folder, *QUICK, "--texts", 1, "--json"
+    whole, sparse_passes = thresher(*flags), sum(calls)
+    calls[:], limit[0] = [], passes
+    assert main(list(map(str, flags))) == 130
+    with (tmp_path / "thresher-calibration.json.partial").open("a") as stream:
+        stream.write('{"cut sho')
+    limit[0] = None
+    assert thresher(*flags) == whole
+    assert sum(calls) == sparse_passes
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".html", ".json"]
 
 
 def test_bench_times_planted_and_real_data(thresher, model_folder, calibration_file):
@@ -228,6 +308,24 @@ def test_bench_charts_speed_against_kl(
         ("calibrate ./no/such/model", "not a folder"),
         ("calibrate vision", "no transformer language model"),
         ("calibrate mla", "MLA"),
+        (
+            "calibrate MODEL --prompts-file short.txt",
+            "each line is a prompt, so put whole documents",
+        ),
+        ("calibrate MODEL --prompts-file copies.txt", "no distinct text is left"),
+        ("calibrate MODEL --prompts-file ids.jsonl", "line 1: the token id 999 is not one"),
+        ("calibrate MODEL --prompt-field text", "needs --prompts-file"),
+        ("calibrate MODEL --out mla/config.json", "would replace a file of another kind"),
+        ("calibrate MODEL --out ids.jsonl", "would replace a file of another kind"),
+        ("calibrate MODEL --out index.json", "index.html would replace a file of another kind"),
+        ("calibrate MODEL --out pipe", "a pipe or a device"),
+        ("report CALIBRATION --out mla/config.json", "would replace a file of another kind"),
+        ("eval MODEL --calibration CALIBRATION --tasks needle", "choose from"),
+        ("eval MODEL --calibration CALIBRATION --tasks long_generation", "needs a length of 4096"),
+        (
+            "eval MODEL --calibration CALIBRATION --target-sparse-ratio 0.5 --check",
+            "needs a budget",
+        ),
         ("eval MODEL", "holds no calibration"),
         ("eval MODEL --calibration empty.txt", "is empty"),
         ("eval MODEL --calibration short.txt", "not valid JSON"),
@@ -266,6 +364,10 @@ def test_bad_input_gets_one_line_before_any_weights_load(
     (tmp_path / "locked/config.json").chmod(0o444)
     (tmp_path / "empty.txt").write_text("")
     (tmp_path / "short.txt").write_text("What is the capital of France?\n")
+    (tmp_path / "copies.txt").write_text(f"{tiny.tokens(150)}\n" * 4)
+    (tmp_path / "ids.jsonl").write_text('{"prompt": [1, 999]}')
+    (tmp_path / "index.html").write_text("<!doctype html><title>Mine</title>")
+    os.mkfifo(tmp_path / "pipe")
     names = {"MODEL": str(model_folder), "CALIBRATION": str(calibration_file)}
     capsys.readouterr()
     assert main([names.get(word, word) for word in arguments.split()]) != 0

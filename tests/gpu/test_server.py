@@ -23,7 +23,7 @@ import tiny
 import torch
 
 from thresher.bench.server import Server
-from thresher.calibration import tasks
+from thresher.calibration.quizzes import set_quizzes
 from thresher.calibration.texts import Split, builtin_texts
 from thresher.cli.main import main
 from thresher.integrations.vllm import compat
@@ -215,12 +215,13 @@ def top_kl(stock, ours):
 
 def answers(running, texts, tokenizer):
     """How many of 48 questions are answered, and the likely tokens of 48 continuations."""
-    rng, filler = random.Random(0), [token for text in texts for token in text]
-    task, hits = tasks.TASKS["single_key"], 0
-    for _ in range(6):
-        asked, facts = tasks.quiz(task, filler, 32000, tokenizer, rng)
-        replies = running.complete(prompt=asked, max_tokens=task.answer_tokens)["choices"]
-        hits += sum(f.answered_by(reply["text"]) for f, reply in zip(facts, replies, strict=True))
+    hits = 0
+    for quiz in set_quizzes(["single_key"], 48, texts, 32000, tokenizer):
+        tree = quiz.tree
+        asked = [tree.trunk + branch.tokens for branch in tree.branches]
+        replies = running.complete(prompt=asked, max_tokens=32, ignore_eos=False)["choices"]
+        for item, reply in zip(quiz.items, replies, strict=True):
+            hits += sum(check(reply["text"]) for check in item.puzzle.checks)
     prompts = [text[:length] for text in texts for length in range(18000, 32001, 2000)]
     reply = running.complete(
         prompt=prompts, max_tokens=24, logprobs=20, return_tokens_as_token_ids=True

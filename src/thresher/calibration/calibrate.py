@@ -8,7 +8,7 @@ import numpy as np
 
 from thresher.calibration import allocate
 from thresher.calibration.corpus import Corpus
-from thresher.calibration.engine import Engine, Extras, Track, untracked
+from thresher.calibration.engine import KEPT_LOGITS, Engine, Extras, Track, untracked
 from thresher.calibration.measure import summarise
 from thresher.calibration.samples import Sample
 from thresher.calibration.search import CurveSearch, FitSearch
@@ -25,6 +25,12 @@ SPARSITY_TOLERANCE = 0.02
 OUT_OF_REACH = 0.05
 """A shortfall of more than this is no mere difference between texts."""
 
+REFERENCE_BYTES = 2 << 30
+"""Host memory for dense's predictions on the tuning or the held-out texts, at 8 bytes a logit."""
+
+KIND_AIM = 0.9
+"""The kind of text that suffers most is tuned for this share of a KL budget."""
+
 
 def recall_holds(row: Quality) -> bool:
     """The net loss may pass its limit by one standard error of the answers that changed."""
@@ -36,7 +42,7 @@ def _tightening(quality: Sequence[Quality], max_kl: float, attempt: int) -> list
     """The factor by which each length's KL must fall; 1 where the budget and recall hold."""
     factors = [
         min(
-            0.9 * max_kl / row.kl_bound if row.kl_bound > max_kl else 1,
+            0.9 * max_kl / kl if (kl := max(row.kl_bound, row.worst_kind_kl)) > max_kl else 1,
             1 if recall_holds(row) else 0.6,
         )
         for row in quality
@@ -44,6 +50,18 @@ def _tightening(quality: Sequence[Quality], max_kl: float, attempt: int) -> list
     if attempt:  # what is left may stem from the shorter lengths that a prompt passes through
         factors = [min(factors[index:]) ** (1 + attempt / 2) for index in range(len(factors))]
     return factors
+
+
+def _room(row: Quality, max_kl: float) -> float:
+    """The factor by which a length's KL may grow while tuning."""
+    return max_kl / max(row.kl / KL_AIM, row.worst_kind_kl / KIND_AIM, 1e-12)
+
+
+def _kept_logits(corpus: Corpus) -> int:
+    positions = max(
+        sum(len(s.positions) for s in side) for side in (corpus.tuning, corpus.held_out)
+    )
+    return min(KEPT_LOGITS, REFERENCE_BYTES // (8 * positions))
 
 
 def _misses(quality: Sequence[Quality], target: float, phases: Sequence[Phase]) -> list[str]:
@@ -93,8 +111,9 @@ def calibrate(
     Given query `strides`, under a KL budget it takes the fastest of them, and else the first.
     """
     strides = strides or ([rule.query_stride] if rule.strides else [])
+    kept = _kept_logits(corpus)
     for sample in track([s for s in corpus.tuning if s.positions], "Measuring heads"):
-        engine.run(sample, extras=Extras(rule.name, strides))
+        engine.run(sample, extras=Extras(rule.name, strides, kept_logits=kept))
     ranks, rule = engine.collected(), rule.with_settings(decode_screen=engine.decode_screen)
     variants = [rule.with_settings(stride) for stride in strides] or [rule]
     by_rule = {own: allocate.gather(ranks, record.shape, own.query_stride) for own in variants}
@@ -118,7 +137,7 @@ def calibrate(
         if max_kl is None:
             search.aim_sparsity(target, quality)
             break
-        factors = np.clip([KL_AIM * max_kl / max(row.kl, 1e-12) for row in quality], 0.02, 8)
+        factors = np.clip([_room(row, max_kl) for row in quality], 0.02, 8)
         search.scale_kl(factors.tolist())
         if number == 1 and len(rivals) > 1:
             search = _fastest(engine, rivals, corpus.tuning[:TIMED_TEXTS], track)
@@ -127,7 +146,7 @@ def calibrate(
 
     engine.forget()
     for sample in track([s for s in corpus.held_out if s.positions], "Held-out text, dense"):
-        engine.run(sample)
+        engine.run(sample, extras=Extras(kept_logits=kept))
     quality = measure(corpus.held_out, "Verifying")
     if max_kl is None:
         phases = [phase for phase in Phase if (corpus.lengths[-1], phase) in tables]

@@ -1,14 +1,21 @@
 """What calibration needs from an engine and a tokenizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from thresher.calibration.chat import Decoding, Tree
 from thresher.calibration.samples import Sample
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import DecodeScreen
 
 Item = TypeVar("Item")
+
+Progress = Callable[[Sequence[Any]], Iterable[Any]]
+"""A `Track` that has its description."""
+
+KEPT_LOGITS = 4096
+"""KL is taken over dense's likeliest tokens, up to this many, and all others as one."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Extras:
     collect: str | None = None  # a dense pass feeds the collector, under the rule of this name...
     strides: Sequence[int] = ()  # ...with each of these query strides
     timed: bool = False  # a pass with a policy reports the "ms" that its attention took
+    kept_logits: int = KEPT_LOGITS  # by a dense pass, at each position
 
 
 NO_EXTRAS = Extras()
@@ -40,9 +48,9 @@ class Engine(Protocol):
         """`Recorder.forget`."""
 
     def generate(
-        self, prompts: Sequence[list[int]], max_tokens: int, policy: Policy | None
-    ) -> list[list[int]]:
-        """Greedy continuations of prompts of one length, which share all but their ends."""
+        self, trees: Sequence[Tree], decoding: Decoding, policy: Policy | None, progress: Progress
+    ) -> list[list[list[int]]]:
+        """The answer to each branch of each tree, in as few batches as fit."""
 
 
 class Track(Protocol):

@@ -10,6 +10,7 @@ from thresher.attention.api import SparseAttention
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
 from thresher.attention.thresholds import Calibrated
+from thresher.calibration import references
 from thresher.calibration.collector import Collector
 from thresher.calibration.engine import Extras
 from thresher.calibration.replay import Layer, Segment, segments
@@ -20,16 +21,16 @@ from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import DecodeScreen, Phase, find_rule
 
-COMPARED_ROWS = 64
+COMPARED_ROWS = 256
 """Logits are kept and compared in pieces of this many positions, to bound temporary memory."""
 
 
 class Recorder:
-    """A dense pass over a sample stores its logits; a pass with a policy is compared with them."""
+    """A dense pass over a sample stores its predictions, and one with a policy is compared."""
 
     def __init__(self, decode_screen: DecodeScreen) -> None:
         self.active, self.collector, self._decode_screen = False, Collector(), decode_screen
-        self._references: dict[int, list[Tensor]] = {}
+        self._references: dict[int, list[references.Reference]] = {}
 
     def begin(self, sample: Sample, policy: Policy | None, extras: Extras) -> None:
         self.active = True
@@ -43,7 +44,12 @@ class Recorder:
         self._positions = torch.tensor(sample.positions, dtype=torch.long)
         self._stats = {w.length: {phase: TileStats() for phase in Phase} for w in sample.windows}
         self._segments: dict[tuple[int, int], list[Segment]] = {}
-        self._logits: list[Tensor] = []
+        self._key, self._kept_logits = hash(tuple(sample.tokens)), extras.kept_logits
+        self._targets = torch.tensor(sample.tokens)[self._positions + 1]  # those yet to come
+        self._figures: list[Tensor] = []
+        self._leads = True  # of the ranks that share a layer, the first alone keeps logits
+        if policy is None:
+            self._references[self._key] = []
 
     def attend(
         self,
@@ -59,6 +65,7 @@ class Recorder:
 
         Returns whether it wrote `out`; if not, the engine must run its dense attention.
         """
+        self._leads = layer.heads.start == 0
         if not self._skips and not self.collector.rules:
             return False
         if (key := (start, pages.data_ptr())) not in self._segments:
@@ -73,15 +80,22 @@ class Recorder:
             self._thresholds[layer] = Calibrated(self._policy, *where).load()
         rule, thresholds = self._policy.rule, self._thresholds[layer]
 
-        def run(q: Tensor, batch: RaggedBatch, out: Tensor, stats: TileStats) -> None:
+        def run(q: Tensor, batch: RaggedBatch, out: Tensor, stats: TileStats | None) -> None:
             attention = SparseAttention.for_batch(q, kv, batch, rule, thresholds)
             attention.attend(layer.index, q, kv, out, softmax, stats)
 
         for segment, rows in parts:
             stats = self._stats[segment.window.length]
-            batch = segment.batch  # its first use copies from the host, which is not to be timed
+            calls = segment.calls  # their first use copies from the host, which is not to be timed
             with self._stopwatch.running(q.device) if self._stopwatch else nullcontext():
-                run(q[rows], batch, out[rows], stats[Phase.PREFILL])
+                for own, batch in calls:
+                    is_first = not own.start and segment.start < segment.middle
+                    run(
+                        q[rows][own],
+                        batch,
+                        out[rows][own],
+                        stats[Phase.PREFILL] if is_first else None,
+                    )
             if segment.counted:
                 steps = q[rows][segment.counted[0]]
                 run(steps, segment.counted[1], torch.empty_like(steps), stats[Phase.DECODE])
@@ -92,7 +106,14 @@ class Recorder:
         return self._positions[(self._positions >= start) & (self._positions < end)] - start
 
     def record(self, logits: Tensor) -> None:
-        self._logits += logits.split(COMPARED_ROWS)
+        """Passes over one sample must cut it into the same chunks."""
+        for rows in logits.split(COMPARED_ROWS) if self._leads else ():
+            targets = self._targets[: len(rows)].to(rows.device)
+            self._targets, dense = self._targets[len(rows) :], self._references[self._key]
+            if self._policy is None:
+                dense.append(references.keep(rows, targets, self._kept_logits))
+            else:
+                self._figures.append(references.compare(dense[len(self._figures)], rows, targets))
 
     def finish(self) -> dict[str, Any]:
         """Tiles by window and phase, and after a pass with a policy, figures by position."""
@@ -101,27 +122,10 @@ class Recorder:
         report: dict[str, Any] = {"tiles": tiles}
         if self._stopwatch:
             report["ms"] = self._stopwatch.ms()
-        if self._logits:  # only some ranks have any
-            logits, self._logits, key = self._logits, [], hash(tuple(self._sample.tokens))
-            if self._policy is None:
-                self._references[key] = [rows.cpu() for rows in logits]
-            else:
-                targets = torch.tensor(self._sample.tokens)[self._positions + 1]
-                report |= _compare(self._references[key], logits, targets)
+        if self._figures:  # only one rank has any
+            report |= zip(references.FIGURES, torch.cat(self._figures, 1).tolist(), strict=True)
         return report
 
     def forget(self) -> None:
-        """Frees the stored dense logits."""
+        """Frees the stored dense predictions."""
         self._references.clear()
-
-
-def _compare(dense: list[Tensor], sparse: list[Tensor], targets: Tensor) -> dict[str, list[float]]:
-    parts = []
-    for p, q, target in zip(dense, sparse, targets.split(list(map(len, dense))), strict=True):
-        p, q = p.to(q.device).float().log_softmax(-1), q.float().log_softmax(-1)
-        target, p_top, q_top = target.to(q.device), p.argmax(-1), q.argmax(-1)
-        kl = torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(-1).clamp(min=0)
-        nlls = [-x.gather(1, target[:, None])[:, 0] for x in (q, p)]
-        parts.append(torch.stack([kl, *nlls, p_top == q_top, q_top == target, p_top == target]))
-    names = "kl", "nll", "dense_nll", "agree", "hit", "dense_hit"
-    return dict(zip(names, torch.cat(parts, 1).tolist(), strict=True))

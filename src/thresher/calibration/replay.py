@@ -1,14 +1,19 @@
 """Cuts a chunk of a sample into the prefill and the decode steps that it stands for."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
 
 from thresher.calibration.samples import Sample, Window
 from thresher.paging.batch import RaggedBatch
+
+MAX_REQUESTS = 512
+"""In one of a segment's `calls`, which bounds the kernels' workspace."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,27 @@ class Segment:
         """The prefill as one request and each decode step as its own, all on the same pages."""
         steps = range(self.middle + 1, self.end + 1)
         return self._batch([self.middle - self.start] + [1] * len(steps), [self.middle, *steps])
+
+    @cached_property
+    def calls(self) -> list[tuple[slice, RaggedBatch]]:
+        """As `batch`, but with each of the window's `prompts` as one request, as in serving.
+
+        The rows count from `start`. Only the first call has the prefill before `middle`.
+        """
+        inside = {end for start, stop in self.window.prompts for end in range(start + 1, stop)}
+        steps = range(self.middle + 1, self.end + 1)
+        ends = [self.middle, *(end for end in steps if end not in inside or end == self.end)]
+        chat = min((start for start, _ in self.window.prompts), default=self.end)
+        plain, bounds = bisect_right(ends, max(chat, self.middle)), [self.start, *ends]
+        cuts = [*range(0, plain, MAX_REQUESTS), *range(plain, len(ends), MAX_REQUESTS), len(ends)]
+        return [
+            (
+                slice(bounds[first] - self.start, bounds[last] - self.start),
+                self._batch(np.diff(bounds[first : last + 1]).tolist(), ends[first:last]),
+            )
+            for first, last in pairwise(cuts)
+            if bounds[first] < bounds[last]
+        ]
 
     @cached_property
     def counted(self) -> tuple[Tensor, RaggedBatch] | None:

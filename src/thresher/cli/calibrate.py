@@ -1,21 +1,52 @@
 """`thresher calibrate`"""
 
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from thresher.calibration.corpus import build_corpus
-from thresher.calibration.texts import read_prompts
-from thresher.cli import engines, options, output
+from thresher.calibration.corpus import CHAT_TOKENS, Corpus, build_corpus
+from thresher.calibration.resume import Resuming, progress_file
+from thresher.calibration.selection import Selection, select
+from thresher.cli import engines, options, ours, output, prompts
 from thresher.cli.options import Dtype
 from thresher.errors import ThresherError
 from thresher.files import check_writable, write_json, write_text
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
+from thresher.policy.provenance import Provenance
 from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
 from thresher.policy.rule import CALIBRATED_BY_DEFAULT, RULES, find_rule
+
+CPU_CHAT_TOKENS = 192
+"""Fewer questions than on a GPU, since each token of an answer is a decode step to replay."""
+
+
+def _show_texts(selection: Selection | None, corpus: Corpus | None, as_json: bool) -> None:
+    """Without a `corpus`, the prompts were refused."""
+    sides = {"tuning": corpus.tuning, "held_out": corpus.held_out} if corpus else {}
+    sizes = {name: [len(s.tokens) for s in side if s.positions] for name, side in sides.items()}
+    tokens = selection.prompt_tokens if selection else sizes["tuning"] + sizes["held_out"]
+    result: dict[str, Any] = {
+        "records": selection.prompts.records if selection else 0,
+        "prompt_tokens": tokens,
+        "distinct": len(selection.distinct if selection else tokens),
+        "lengths": corpus.lengths if corpus else [],
+        **{name: sizes.get(name, []) for name in ("tuning", "held_out")},
+    }
+    if as_json:
+        return output.print_json(result)
+    if selection:
+        first = selection.prompts.entries[0]
+        print(f"Read {result['records']} records. At {first.where}: {first.prompt!a:.200}")
+    print(
+        f"Tokenized {len(tokens)} {'prompts' if selection else 'built-in texts'}, of {min(tokens)} "
+        f"to {max(tokens)} tokens; {result['distinct']} are long enough and distinct."
+    )
+    for key, label in ("lengths", "Lengths"), ("tuning", "To tune on"), ("held_out", "Held out"):
+        if result[key]:
+            print(f"{label}: {', '.join(map(str, result[key]))} tokens")
 
 
 def command(
@@ -23,12 +54,16 @@ def command(
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
     prompts_file: options.PromptsFile = None,
+    prompt_field: options.PromptField = None,
     max_model_len: options.MaxModelLen = None,
     decode_tokens: options.DecodeTokens = 128,
     texts: options.Texts = None,
     out: Annotated[Path, typer.Option(help="The file to write; its report goes beside it.")] = Path(
         "thresher-calibration.json"
     ),
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show how the prompts are read and split, and stop.")
+    ] = False,
     update_checkpoint_config: Annotated[
         bool, typer.Option("--update-checkpoint-config", help="Also store it in config.json.")
     ] = False,
@@ -63,16 +98,11 @@ def command(
     """
     goal = Goal.if_any(max_kl, target_sparse_ratio) or Goal(DEFAULT_MAX_KL)
     rule = find_rule(rule_name).with_settings(query_stride, decode_screen)
-    prompts = read_prompts(prompts_file) if prompts_file else None
-    check_writable(out)
-    page = out.with_suffix(".html")
-    if (
-        out.name == "config.json"
-        or out == page
-        or (prompts_file and out.resolve() == prompts_file.resolve())
-    ):
-        raise ThresherError(f"--out {out} would replace a config, the report or the prompts")
-    check_writable(page)
+    check_writable(out, ours.is_calibration)
+    page, progress = out.with_suffix(".html"), progress_file(out)
+    if out.name == "config.json" or out == page:
+        raise ThresherError(f"--out {out} would replace a config or the report")
+    check_writable(page, ours.is_page)
     config = load_config(model)
     record = Record(model, config.attention, goal)
     config_path = checkpoint.writable_config(model, rule) if update_checkpoint_config else None
@@ -89,30 +119,47 @@ def command(
     )
     engines.check_length(max_model_len or config.max_len, config)
 
-    gpu, tokenizer = engines.on_gpu(), engines.load_tokenizer(model, trust_remote_code)
-    max_len = max_model_len or engines.default_length(config)
+    gpu, max_len = engines.on_gpu(), max_model_len or engines.default_length(config)
+    read = prompts.read(prompts_file, prompt_field, max_len)
+    tokenizer = engines.load_tokenizer(model, trust_remote_code)
     shifts = 4 if gpu and goal.max_kl is None else 0
     by_time = gpu and goal.max_kl and not query_stride
     count = texts or engines.default_texts(goal)
-    corpus = build_corpus(tokenizer, prompts, max_len, decode_tokens, count, shifts)
+    selection, corpus = select(read, tokenizer, max_len, 3 * count) if read else None, None
+    try:
+        sizes = max_len, decode_tokens, count, shifts, CHAT_TOKENS if gpu else CPU_CHAT_TOKENS
+        corpus = build_corpus(tokenizer, selection, *sizes)
+    finally:
+        if dry_run and (selection or corpus):
+            _show_texts(selection, corpus, as_json)
+    if dry_run:
+        return
+    del read, selection  # a sample of a large log takes memory
     if corpus.lengths[-1] < max_len:
         output.note(f"The prompts reach {corpus.lengths[-1]} tokens, so calibration stops there.")
 
     from thresher.calibration.calibrate import calibrate
     from thresher.report.page import calibration_page
 
-    with choice.start(corpus.lengths[-1]) as running:
-        policy = calibrate(
-            running,
-            corpus,
-            record,
-            rule=rule,
-            fit_logspace=fit_logspace,
-            strides=rule.strides if by_time else (),
-            rounds=3 if gpu else 2,
-            track=output.track,
-        )
+    with choice.start(corpus.lengths[-1]) as started:
+        setup = choice.setup()
+        source = prompts_file.resolve().name if prompts_file else "built-in"
+        job = setup, choice, type(started).__name__, gpu, corpus
+        with Resuming(started, progress, job) as running:
+            if running.resumed:
+                output.note(f"Resuming from {progress}.")
+            policy = calibrate(
+                running,
+                corpus.answered(running, output.track),
+                replace(record, provenance=Provenance(setup, source, corpus.hashes)),
+                rule=rule,
+                fit_logspace=fit_logspace,
+                strides=rule.strides if by_time else (),
+                rounds=3 if gpu else 2,
+                track=output.track,
+            )
     write_json(out, policy.to_json())
+    progress.unlink(missing_ok=True)
     if config_path:
         checkpoint.store(config_path, policy)
     write_text(page, calibration_page(policy))
@@ -120,7 +167,7 @@ def command(
     result = policy.record or record
     if as_json:
         fields = {key: result.to_json()[key] for key in ("model", "goal", "notes")}
-        quality = [asdict(row) for row in result.quality]
+        quality = [row.to_json() for row in result.quality]
         output.print_json(
             {
                 "calibration": str(out),

@@ -3,19 +3,21 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from thresher.calibration.corpus import MIN_LENGTH
+from thresher.calibration.coverage import setup_of
 from thresher.calibration.engine import Engine
+from thresher.calibration.selection import MIN_LENGTH
 from thresher.cli.options import Dtype
 from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
 from thresher.models.config import ModelConfig
 from thresher.policy.checkpoint import Policy
+from thresher.policy.provenance import Setup
 from thresher.policy.record import Goal
 from thresher.policy.rule import DecodeScreen
 
@@ -131,6 +133,13 @@ class EngineChoice:
         if self.name is EngineName.VLLM or self.arguments:
             compat.require()
 
+    def setup(self) -> Setup:
+        """Of the model as `start` runs it. One from the Hub has its weights only after that."""
+        config, given = self.config, self.arguments
+        if isinstance(overrides := given.get("hf_overrides"), dict):
+            config = replace(config, document=config.document | overrides)
+        return setup_of(config, given.get("kv_cache_dtype", "auto"), given.get("quantization"))
+
     @contextmanager
     def start(self, max_len: int) -> Iterator[Engine]:
         suits = self.name is EngineName.AUTO and compat.installed_version() and on_gpu()
@@ -156,7 +165,7 @@ class EngineChoice:
             "dtype": self.dtype.value,
             "trust_remote_code": self.trust_remote_code,
             "gpu_memory_utilization": MEMORY_SHARE,
-            "max_num_seqs": 16,
+            "max_num_seqs": 128,
         } | self.arguments
         dense = str(arguments.pop("attention_backend", DenseBackend.FLASH_ATTN))
         with closing(VllmEngine(self.config.name, dense, self.decode_screen, arguments)) as engine:

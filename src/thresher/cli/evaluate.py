@@ -1,19 +1,64 @@
 """`thresher eval`"""
 
-from dataclasses import asdict
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from thresher.calibration.corpus import encode_prompts, lengths_up_to
-from thresher.calibration.texts import Split, builtin_texts, cut, read_prompts
-from thresher.cli import engines, options, output
+from thresher.calibration import evaluate, tasks
+from thresher.calibration.corpus import lengths_up_to
+from thresher.calibration.coverage import not_verified
+from thresher.calibration.selection import Selection, select
+from thresher.calibration.texts import Split, Text, Tokenizer, builtin
+from thresher.cli import engines, options, output, prompts
 from thresher.cli.options import Dtype
 from thresher.errors import ThresherError
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.record import Goal
-from thresher.report.table import recall_cell
+from thresher.report import table
+
+MAX_KINDS = 32
+"""Without --texts, up to so many of a folder's files and subfolders get a text each."""
+
+
+def _own_texts(
+    selection: Selection,
+    wanted: list[int],
+    insist: bool,
+    count: int,
+    tokenizer: Tokenizer,
+    decode_tokens: int,
+) -> dict[int, list[Text]]:
+    """By length. Those that the prompts lack are left out, unless the user `insist`s on them."""
+    selection.check_long(1)
+    if insist and (longest := max(selection.prompt_tokens)) < wanted[-1]:
+        raise ThresherError(f"the longest prompt has {longest} tokens, not {wanted[-1]}")
+    if not insist and selection.distinct:
+        longest = len(selection.distinct[0].tokens)
+        wanted = wanted if longest >= wanted[-1] else lengths_up_to(longest)
+    texts = {n: evaluate.own_texts(selection, n, count, tokenizer, decode_tokens) for n in wanted}
+    lacking = [length for length, own in texts.items() if not own]
+    if lacking == wanted or (lacking and insist):
+        raise ThresherError(
+            f"no distinct text of {lacking[0]} tokens is left: the prompts repeat each other or "
+            "those that were calibrated on; pass others"
+        )
+    return {length: own for length, own in texts.items() if own}
+
+
+def _print(results: Sequence[evaluate.Evaluation], budget: float | None) -> None:
+    tables = (
+        ((*table.HEADERS, ""), [table.length_rows(result, budget) for result in results]),
+        (table.KIND_HEADERS, [table.kind_rows(result, budget) for result in results]),
+        (table.TASK_HEADERS, [table.task_rows(result) for result in results]),
+        (table.GENERATION_HEADERS, [table.generation_rows(result, budget) for result in results]),
+    )
+    for headers, by_length in tables:
+        if rows := [row for own in by_length for row in own]:
+            output.print_table(headers, rows)
+    floor = " The floor is dense against dense, which differ by rounding." * bool(results[0].floor)
+    print(f"± is one standard error.{floor}")
 
 
 def command(
@@ -27,12 +72,25 @@ def command(
     ] = None,
     max_model_len: options.MaxModelLen = None,
     prompts_file: options.PromptsFile = None,
+    prompt_field: options.PromptField = None,
     decode_tokens: options.DecodeTokens = 128,
     texts: options.Texts = None,
     questions: Annotated[
         int | None,
         typer.Option(min=0, max=10_000, help="Per length. Default: 96 on a GPU, else 24."),
     ] = None,
+    task_names: Annotated[
+        str | None,
+        typer.Option(
+            "--tasks",
+            help=f"Of {', '.join(tasks.TASKS)}, which are the default, and "
+            f"{tasks.LONG_GENERATION}; or all.",
+        ),
+    ] = None,
+    floor: Annotated[bool, typer.Option(help="Also compare dense with dense.")] = True,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 if a row is over the budget of KL.")
+    ] = False,
     dtype: options.DtypeFlag = Dtype.AUTO,
     trust_remote_code: options.TrustRemoteCode = False,
     engine: engines.EngineFlag = engines.EngineName.AUTO,
@@ -44,13 +102,16 @@ def command(
     engine_kwargs: engines.EngineKwargs = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare sparse with dense by length: KL, perplexity, agreement and decoded retrieval."""
+    """Compare sparse with dense by length: KL on text and on answers, and scores on tasks."""
     goal = Goal.if_any(max_kl, target_sparse_ratio)
-    prompts = read_prompts(prompts_file) if prompts_file else None
+    chosen = tasks.parse_tasks("default" if task_names is None else task_names)
     config = load_config(model)
     policy = checkpoint.for_model(
         model, config.document, config.attention, calibration, goal, decode_screen
     )
+    budget = policy.record.goal.max_kl if policy.record else None
+    if check and budget is None:
+        raise ThresherError("--check needs a budget of KL, and this calibration has none")
     arguments = engines.vllm_arguments(
         engine_kwargs,
         tensor_parallel_size=tensor_parallel_size,
@@ -69,49 +130,54 @@ def command(
     for length in wanted:
         engines.check_length(length, config)
 
-    gpu, tokenizer = engines.on_gpu(), engines.load_tokenizer(model, trust_remote_code)
-    count = texts or engines.default_texts()
-    if prompts is None:
-        by_length = {n: builtin_texts(tokenizer, Split.EVALUATION, n, count) for n in wanted}
+    read = prompts.read(prompts_file, prompt_field, wanted[-1])
+    tokenizer, count = engines.load_tokenizer(model, trust_remote_code), engines.default_texts()
+    if read is None:
+        by_length = {n: builtin(tokenizer, Split.EVALUATION, n, texts or count) for n in wanted}
     else:
-        encoded = encode_prompts(prompts, tokenizer, needed=1)
-        longest = max(map(len, encoded))
-        if lengths and longest < wanted[-1]:
-            raise ThresherError(f"the longest prompt has {longest} tokens, not {wanted[-1]}")
-        wanted = wanted if longest >= wanted[-1] else lengths_up_to(longest)
-        by_length = {n: cut(encoded, n, n)[:count] for n in wanted}
+        kinds = sorted({entry.kind for entry in read.entries})
+        count = texts or max(count, min(len(kinds), MAX_KINDS))
+        provenance = policy.record.provenance if policy.record else None
+        seen = provenance.text_hashes if provenance else None
+        selection = select(read, tokenizer, wanted[-1], 2 * count, seen)
+        by_length = _own_texts(selection, wanted, bool(lengths), count, tokenizer, decode_tokens)
+        found = {text.kind for text in by_length[max(by_length)]}
+        if len(kinds) <= count and (lacking := [kind for kind in kinds if kind not in found]):
+            output.note(f"Too short for {max(by_length)} tokens, or seen: {', '.join(lacking)}.")
+    longest = max(by_length)
+    if tasks.LONG_GENERATION in chosen and longest < 2 * evaluate.GENERATED_TOKENS:
+        raise ThresherError(
+            f"{tasks.LONG_GENERATION} needs a length of {2 * evaluate.GENERATED_TOKENS} tokens"
+        )
+    if questions is None:
+        one_round = tasks.BATCH * sum(task not in tasks.UNMARKED for task in chosen)
+        questions = max(96 if engines.on_gpu() else 24, one_round if task_names else 0)
 
-    from thresher.calibration.evaluate import evaluate
-
-    with choice.start(wanted[-1]) as running:
+    with choice.start(longest) as running:
+        differences = not_verified(policy, choice.setup(), longest)
+        for difference in differences:
+            output.note(f"Beyond the calibration: {difference}.")
         results = [
-            evaluate(
+            evaluate.evaluate(
                 running,
                 policy,
                 tokenizer,
-                by_length[length],
+                own,
                 length,
                 decode_tokens=decode_tokens,
-                questions=(96 if gpu else 24) if questions is None else questions,
+                questions=questions,
+                tasks=[t for t in chosen if t != tasks.LONG_GENERATION or length == longest],
+                floor=floor,
                 track=output.track,
             )
-            for length in wanted
+            for length, own in by_length.items()
         ]
     if as_json:
-        rows = [asdict(result.quality) | {"tasks": result.tasks} for result in results]
-        output.print_json({"model": model, "quality": rows})
-        return
-    print(f"{model}, {policy}:")
-    output.print_quality(result.quality for result in results)
-    if results[0].tasks:
-        output.print_table(
-            ["tokens", *(task.replace("_", " ") for task in results[0].tasks)],
-            (
-                [str(result.quality.length)]
-                + [
-                    recall_cell(t["recall"], t["dense_recall"], t["questions"])
-                    for t in result.tasks.values()
-                ]
-                for result in results
-            ),
-        )
+        rows = [result.to_json() | {"over_budget": result.over(budget)} for result in results]
+        fields = {"max_kl": budget, "not_verified": differences, "quality": rows}
+        output.print_json({"model": model, **fields})
+    else:
+        print(f"{model}, {policy}:")
+        _print(results, budget)
+    if check and (over := [str(r.quality.length) for r in results if r.over(budget)]):
+        raise ThresherError(f"KL is over the budget of {budget:g} at {', '.join(over)} tokens")

@@ -4,20 +4,22 @@ from typing import Annotated
 
 import typer
 
-from thresher.calibration.texts import Prompt, read_prompts
-from thresher.cli import engines, options, output
+from thresher.calibration.prompts.reading import Entry
+from thresher.cli import engines, options, output, prompts
 from thresher.cli.options import Dtype
 from thresher.errors import ThresherError
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.record import Goal
 from thresher.policy.rule import Phase
+from thresher.validation import named
 
 
 def command(
     model: options.Model,
     prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
     prompts_file: options.PromptsFile = None,
+    prompt_field: options.PromptField = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Send each text as a user's chat message.")
     ] = False,
@@ -35,13 +37,16 @@ def command(
     goal = Goal.if_any(max_kl, target_sparse_ratio)
     if bool(prompt) == bool(prompts_file):
         raise ThresherError("give either --prompt or --prompts-file")
-    prompts: list[Prompt] = read_prompts(prompts_file) if prompts_file else [prompt or ""]
-    if chat:
-        prompts = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+    read = prompts.read(prompts_file, prompt_field, None)
+    entries = read.entries if read else [Entry(prompt or "", "--prompt")]
     config = load_config(model)
     policy = checkpoint.for_model(model, config.document, config.attention, calibration, goal)
     tokenizer = engines.load_tokenizer(model, trust_remote_code)
-    encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
+    encoded = []
+    for given, where, _ in entries:
+        with named(where):
+            own = [{"role": "user", "content": given}] if chat and isinstance(given, str) else given
+            encoded.append(tokenizer.encode_prompt(own))
     if (longest := max(map(len, encoded))) + max_tokens > config.max_len:
         raise ThresherError(
             f"a prompt of {longest} tokens and {max_tokens} more do not fit the {config.max_len} "

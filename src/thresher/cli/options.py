@@ -52,8 +52,13 @@ PromptsFile = Annotated[
     Path | None,
     typer.Option(
         "--prompts-file",
-        help="A prompt per line, JSON Lines, or a folder of documents. Default: built-in texts.",
+        help="JSON Lines, JSON, CSV, Parquet, a prompt per line, or a folder of those and of "
+        "documents. Default: built-in texts.",
     ),
+]
+PromptField = Annotated[
+    str | None,
+    typer.Option("--prompt-field", help="The field or column of --prompts-file to read."),
 ]
 MaxModelLen = Annotated[
     int | None,

@@ -1,7 +1,8 @@
 """Results go to standard output; progress and notes go to standard error."""
 
 import json
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box, progress
@@ -12,13 +13,30 @@ from thresher.calibration.engine import Item
 from thresher.policy.record import Quality
 from thresher.report.table import HEADERS, cells
 
+LOG_SECONDS = 10
+"""Between a log's lines of progress."""
+
 
 def note(text: str) -> None:
     Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True).print(text)
 
 
+def _logged(items: Sequence[Item], description: str) -> Iterator[Item]:
+    start = last = time.monotonic()
+    note(f"{description}: 0 of {len(items)}")
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - last > LOG_SECONDS or done == len(items):
+            note(f"{description}: {done} of {len(items)}, {now - start:.0f} s")
+            last = now
+
+
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:
-    return progress.track(items, f"{description:<24}", console=Console(stderr=True))
+    """A bar on a terminal, and else lines, since a bar reaches a log only when it is full."""
+    console = Console(stderr=True)
+    if console.is_interactive:
+        return progress.track(items, f"{description:<24}", console=console)
+    return _logged(items, description)
 
 
 def print_json(document: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from thresher.cli import options, output
+from thresher.cli import options, ours, output
 from thresher.collect import journal
 from thresher.errors import ThresherError
 from thresher.files import check_writable, write_text
@@ -25,7 +25,7 @@ def _check_out(out: Path, what: str, sources: Iterable[Path]) -> None:
     for source in sources:
         if out.resolve() == source.resolve():
             raise ThresherError(f"the page would replace the {what} {source}; pass another --out")
-    check_writable(out)
+    check_writable(out, ours.is_page)
 
 
 def _calibration(path: Path, out: Path | None) -> dict[str, Any]:

@@ -1,23 +1,24 @@
 """Calibration's engine on transformers, on one GPU or on the CPU."""
 
-import copy
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicLayer
 
 from thresher.attention.api import with_key_copy
 from thresher.attention.softmax import Softmax
-from thresher.calibration.engine import NO_EXTRAS, Extras
+from thresher.calibration.chat import Decoding, Tree
+from thresher.calibration.engine import NO_EXTRAS, Extras, Progress
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.replay import Layer
 from thresher.calibration.samples import Sample
 from thresher.errors import ThresherError, first_line
+from thresher.integrations import transformers_answers as answers
 from thresher.integrations.transformers import (
     NAME,
     attach,
@@ -29,7 +30,7 @@ from thresher.models.config import ModelConfig
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import BLOCK_ROWS, TAIL_BLOCKS, DecodeScreen, Phase
+from thresher.policy.rule import DecodeScreen, Phase
 
 CPU_CACHE_BYTES = 1 << 29
 
@@ -100,6 +101,7 @@ class TransformersEngine:
             raise ThresherError(
                 f"{config.name} has no full causal attention that Thresher can take"
             )
+        self._layers_seen = len(seen)
 
     @torch.inference_mode()
     def tap(self, tokens: list[int], tap: Tap, rows: Tensor | int = 1) -> Tensor:
@@ -128,32 +130,33 @@ class TransformersEngine:
     def forget(self) -> None:
         self._recorder.forget()
 
-    def _batch_size(self, length: int) -> int:
-        """How many copies of a prompt's cache fit comfortably."""
-        shape, model = self._shape, self.model
-        free = torch.cuda.mem_get_info()[0] // 4 if model.device.type == "cuda" else CPU_CACHE_BYTES
-        token_bytes = (
-            2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * model.dtype.itemsize
-        )
-        return max(1, free // (length * token_bytes))
+    def _cache_tokens(self) -> int:
+        """How many tokens' keys and values fit comfortably."""
+        shape, model, room = self._shape, self.model, CPU_CACHE_BYTES
+        if model.device.type == "cuda":
+            idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            room = (torch.cuda.mem_get_info()[0] + idle) // 2
+        per_layer = 2 * shape.num_kv_heads * shape.head_dim * model.dtype.itemsize
+        return room // (shape.num_layers * per_layer)
+
+    @cached_property
+    @torch.inference_mode()
+    def shares_pages(self) -> bool:
+        """Whether all that the model keeps of earlier tokens passes through our attention."""
+        attach(self.model, None)
+        ids = torch.zeros(1, 2, dtype=torch.long, device=self.model.device)
+        cache = getattr(self.model(ids, use_cache=True), "past_key_values", None)
+        kinds = [type(layer) for layer in getattr(cache, "layers", ())]
+        return kinds == [DynamicLayer] * self._layers_seen
 
     @torch.inference_mode()
     def generate(
-        self, prompts: Sequence[list[int]], max_tokens: int, policy: Policy | None
-    ) -> list[list[int]]:
-        """What the prompts share is run once. Their ends are a chunk as long as a prompt's tail."""
-        attach(self.model, policy)
-        ids = torch.tensor(prompts, device=self.model.device)
-        shared = min(len(os.path.commonprefix(prompts)), ids.shape[1] - TAIL_BLOCKS * BLOCK_ROWS)  # noqa: RUF071
-        prefix = self.model(ids[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
-        answers = []
-        for new in ids[:, shared:].split(self._batch_size(ids.shape[1])):
-            cache, steps = copy.deepcopy(prefix), []
-            cache.reorder_cache(ids.new_zeros(len(new)))
-            for _ in range(max_tokens):
-                logits = self.model(
-                    new, past_key_values=cache, use_cache=True, logits_to_keep=1
-                ).logits
-                steps.append(new := logits.argmax(-1))
-            answers += torch.cat(steps, 1).tolist()
-        return answers
+        self, trees: Sequence[Tree], decoding: Decoding, policy: Policy | None, progress: Progress
+    ) -> list[list[list[int]]]:
+        model, room = self.model, self._cache_tokens()
+        if not self.shares_pages:
+            return [
+                answers.on_copies(model, t, decoding, policy, room // 2) for t in progress(trees)
+            ]
+        batches = progress(list(answers.batches(trees, room)))
+        return [own for b in batches for own in answers.on_shared_pages(model, b, decoding, policy)]

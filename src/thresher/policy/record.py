@@ -8,6 +8,7 @@ import msgspec
 
 from thresher import __version__
 from thresher.errors import ThresherError
+from thresher.policy.provenance import Provenance
 from thresher.validation import Amount, Count, Tally, convert
 
 FORMAT, VERSION = "thresher-calibration", 2
@@ -62,8 +63,9 @@ class Goal:
 class Quality:
     """Sparse against dense on prompts of one length. Decode follows a sparse prefill.
 
-    `kl` is the larger of the two phases' means and `kl_bound` that of mean plus standard error
-    over texts. `recall_lost` and `recall_gained` count the questions that only one side answered.
+    `kl` is the largest of the means of the two phases and of the model's own answers, and
+    `kl_bound` that of mean plus standard error over texts. `recall_lost` and `recall_gained` count
+    the questions that only one side answered. `kinds` has the KL of each kind of running text.
     """
 
     length: Tally
@@ -82,6 +84,16 @@ class Quality:
     dense_recall: Amount
     recall_lost: Tally
     recall_gained: Tally
+    answer_kl: Amount | None = None
+    answer_tokens: Tally | None = None
+    kinds: dict[str, Amount] | None = None
+
+    @property
+    def worst_kind_kl(self) -> float:
+        return max((self.kinds or {}).values(), default=0.0)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 class _Version(msgspec.Struct):
@@ -98,6 +110,7 @@ class _Stored(msgspec.Struct):
     quality: tuple[Quality, ...]
     trials: tuple[Quality, ...]
     notes: tuple[str, ...]
+    verified_on: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +123,7 @@ class Record:
     quality: tuple[Quality, ...] = ()
     trials: tuple[Quality, ...] = ()
     notes: tuple[str, ...] = ()
+    provenance: Provenance | None = None
 
     def check(self, shape: AttentionShape) -> None:
         if shape != self.shape:
@@ -125,10 +139,10 @@ class Record:
             "producer": f"thresher-attn {__version__}",
             "model": {"name": self.model, **asdict(self.shape)},
             "goal": {name: value for name, value in asdict(self.goal).items() if value is not None},
-            "quality": [asdict(row) for row in self.quality],
+            "quality": [row.to_json() for row in self.quality],
             "notes": list(self.notes),
-            "trials": [asdict(row) for row in self.trials],
-        }
+            "trials": [row.to_json() for row in self.trials],
+        } | ({"verified_on": self.provenance.to_json()} if self.provenance else {})
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
@@ -139,4 +153,6 @@ class Record:
             )
         stored = convert(document, _Stored)
         name = convert(document["model"], _Name).name
-        return cls(name, stored.model, stored.goal, stored.quality, stored.trials, stored.notes)
+        provenance = Provenance.from_json(stored.verified_on) if stored.verified_on else None
+        rows = stored.quality, stored.trials
+        return cls(name, stored.model, stored.goal, *rows, stored.notes, provenance)

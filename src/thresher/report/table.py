@@ -1,5 +1,9 @@
-"""The table of quality by length, as text cells."""
+"""The tables of quality, as text cells."""
 
+from collections.abc import Iterator
+from typing import Any
+
+from thresher.calibration.evaluate import Evaluation
 from thresher.policy.record import Quality
 
 HEADERS = (
@@ -8,10 +12,31 @@ HEADERS = (
     "decode\nskipped",
     "prefill\nKL",
     "decode\nKL",
+    "answer\nKL",
     "top-1\nagreement",
     "perplexity\nsparse / dense",
     "recall\nsparse / dense",
 )
+KIND_HEADERS = "\ntext", "\ntokens", *HEADERS[1:5], "both\nKL", ""
+TASK_HEADERS = (
+    "\ntask",
+    "\ntokens",
+    "score\nsparse / dense",
+    "difference\nin points",
+    "answer\nKL",
+    "floor's\ndifference",
+    "floor's\nanswer KL",
+)
+GENERATION_HEADERS = (
+    "\ntokens",
+    "tokens\nwritten",
+    "tokens\njudged",
+    "KL in\nfirst",
+    "KL in\nlast",
+    "",
+)
+
+OVER = "over budget"
 
 
 def recall_cell(recall: float, dense_recall: float, questions: int) -> str:
@@ -25,7 +50,59 @@ def cells(row: Quality) -> list[str]:
         f"{row.decode_sparsity:.1%}",
         f"{row.prefill_kl:.4f}",
         f"{row.decode_kl:.4f}",
+        "-" if row.answer_kl is None else f"{row.answer_kl:.4f}",
         f"{row.top1_agreement:.1%}",
         f"{row.perplexity:.2f} / {row.dense_perplexity:.2f}",
         recall_cell(row.recall, row.dense_recall, row.questions),
     ]
+
+
+def _kl(figures: dict[str, Any], name: str) -> str:
+    error = figures["errors"][name]
+    return f"{figures[name]:.4f}" + (f" ± {error:.4f}" if error else "")
+
+
+def _difference(figures: dict[str, Any]) -> str:
+    difference, error = figures["recall_difference"], figures["errors"]["recall_difference"]
+    return f"{100 * difference:+.1f} ± {100 * error:.1f}" if figures["questions"] else "-"
+
+
+def _with_floor(result: Evaluation) -> Iterator[tuple[str, Evaluation]]:
+    yield str(result.quality.length), result
+    if result.floor:
+        yield "floor", result.floor
+
+
+def length_rows(result: Evaluation, budget: float | None) -> Iterator[list[str]]:
+    """Under HEADERS and one more column, for the mark."""
+    for name, own in _with_floor(result):
+        row, figures = cells(own.quality), own.to_json()
+        row[3:5] = _kl(figures, "prefill_kl"), _kl(figures, "decode_kl")
+        yield [name, *row[1:], OVER * (own is result and "kl" in own.over(budget))]
+
+
+def kind_rows(result: Evaluation, budget: float | None) -> Iterator[list[str]]:
+    for kind, kl in (result.quality.kinds or {}).items():
+        mark = OVER * (f"kinds.{kind}" in result.over(budget))
+        yield [kind, *cells(result.by_kind[kind])[:5], f"{kl:.4f}", mark]
+
+
+def task_rows(result: Evaluation) -> Iterator[list[str]]:
+    def with_all(own: Evaluation | None) -> dict[str, dict[str, Any]]:
+        return own.tasks | {"all": own.to_json()} if own and own.tasks else {}
+
+    floors = with_all(result.floor)
+    for task, own in with_all(result).items():
+        score = recall_cell(own["recall"], own["dense_recall"], own["questions"])
+        row = [task.replace("_", " "), str(result.quality.length), score]
+        for figures in own, floors.get(task):
+            row += [_difference(figures), _kl(figures, "answer_kl")] if figures else ["-", "-"]
+        yield row
+
+
+def generation_rows(result: Evaluation, budget: float | None) -> Iterator[list[str]]:
+    for name, own in _with_floor(result):
+        if figures := own.generation:
+            sizes = str(figures["tokens"]), str(figures["judged_tokens"])
+            mark = OVER * (own is result and "generation.last_kl" in own.over(budget))
+            yield [name, *sizes, _kl(figures, "first_kl"), _kl(figures, "last_kl"), mark]

@@ -6,7 +6,8 @@ from dataclasses import asdict
 from itertools import count
 from typing import Any
 
-from thresher.calibration.engine import NO_EXTRAS, Extras
+from thresher.calibration.chat import Branch, Decoding, Tree
+from thresher.calibration.engine import NO_EXTRAS, Extras, Progress
 from thresher.calibration.samples import Sample
 from thresher.errors import ThresherError, first_line
 from thresher.integrations.vllm import compat
@@ -16,6 +17,9 @@ from thresher.policy.rule import DecodeScreen
 
 FIXED = {"attention_backend": "CUSTOM", "enforce_eager": True, "speculative_config": None}
 """Python must run in every layer, one request and one model at a time."""
+
+TREES_AT_ONCE = 32
+"""Each branch is a whole prompt to vLLM, and those take host memory."""
 
 
 class VllmEngine:
@@ -46,25 +50,39 @@ class VllmEngine:
     def _call(self, method: str, *args: Any) -> list[Any]:
         return self._llm.collective_rpc("thresher", args=(method, *args))
 
-    def _complete(
-        self, prompts: Sequence[list[int]], max_tokens: int, salt: str
-    ) -> list[list[int]]:
-        """Cached prefixes are shared only under one `salt`, since they depend on the policy."""
+    def _complete(self, trees: Sequence[Tree], decoding: Decoding) -> list[list[list[int]]]:
+        """Cached prefixes are shared only within a call, since they depend on the policy."""
         from vllm import SamplingParams
 
-        greedy = SamplingParams(
-            temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False
-        )
-        requests = [{"prompt_token_ids": prompt, "cache_salt": salt} for prompt in prompts]
-        outputs = self._llm.generate(requests, greedy, use_tqdm=False)
-        return [list(output.outputs[0].token_ids) for output in outputs]
+        salt, requests, settings = next(self._salts), [], []
+        for tree in trees:
+            for branch in tree.branches:
+                prompt = tree.trunk[: branch.at] + branch.tokens
+                requests.append({"prompt_token_ids": prompt, "cache_salt": salt})
+                settings.append(
+                    SamplingParams(
+                        temperature=decoding.temperature,
+                        seed=0 if decoding.endless else None,
+                        max_tokens=branch.max_tokens,
+                        min_tokens=branch.max_tokens * decoding.endless,
+                        stop_token_ids=list(decoding.stops),
+                        ignore_eos=True,
+                        detokenize=False,
+                    )
+                )
+        outputs = iter(self._llm.generate(requests, settings, use_tqdm=False) if requests else ())
+
+        def answer() -> list[int]:
+            return [t for t in next(outputs).outputs[0].token_ids if t not in decoding.stops]
+
+        return [[answer() for _ in tree.branches] for tree in trees]
 
     def run(
         self, sample: Sample, policy: Policy | None = None, extras: Extras = NO_EXTRAS
     ) -> list[dict[str, Any]]:
         self._call("begin", asdict(sample), policy and policy.to_json(), asdict(extras))
         # The last token is only ever a target, and its place is needed for the token sampled.
-        self._complete([sample.tokens[:-1]], 1, next(self._salts))
+        self._complete([Tree(sample.tokens, [Branch(len(sample.tokens) - 1, [], 1)])], Decoding())
         return self._call("finish")
 
     def collected(self) -> list[list[dict[str, Any]]]:
@@ -74,10 +92,11 @@ class VllmEngine:
         self._call("forget")
 
     def generate(
-        self, prompts: Sequence[list[int]], max_tokens: int, policy: Policy | None
-    ) -> list[list[int]]:
+        self, trees: Sequence[Tree], decoding: Decoding, policy: Policy | None, progress: Progress
+    ) -> list[list[list[int]]]:
         self._call("use_document", policy and policy.to_json())
-        return self._complete(prompts, max_tokens, next(self._salts))
+        batches = [trees[i : i + TREES_AT_ONCE] for i in range(0, len(trees), TREES_AT_ONCE)]
+        return [own for batch in progress(batches) for own in self._complete(batch, decoding)]
 
     def close(self) -> None:
         compat.shut_down(self._llm)
