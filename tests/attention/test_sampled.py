@@ -172,3 +172,12 @@ def test_requests_of_very_uneven_length_list_as_they_would_alone(lengths, backen
     together = layer.screen()[Phase.DECODE][0]
     problem.batch.kv_lens[1:] = 0
     assert torch.equal(Layer(problem, backend, SAMPLED).screen()[Phase.DECODE][0], together)
+
+
+@pytest.mark.gpu
+def test_long_lists_are_cut_into_parts_that_add_up(backend):
+    problem = planted([(300, 20011), (1, 50), (140, 9000)], **SMALL, device=DEVICE)
+    softmax = Softmax(0.125, sinks=torch.tensor([-3.0, 0.0, 9.0, 12.0], device=DEVICE))
+    layer = Layer(problem, backend, SAMPLED, skipping_of(4), softmax)
+    check_kernels(layer)
+    assert layer.space.split_lists[0] >= 16 * (backend == "sm90")

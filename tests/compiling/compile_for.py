@@ -15,11 +15,13 @@ from triton.backends.compiler import GPUTarget
 from thresher.attention.api import SparseAttention
 from thresher.attention.backends.triton import backend
 from thresher.attention.backends.triton.order import sort_items
+from thresher.attention.backends.triton.parts import merge_parts
 from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.call import Call
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
 from thresher.attention.thresholds import Skipping, Thresholds
+from thresher.attention.workspace import Workspace
 from thresher.bench.cases import planted
 from thresher.dsa import Shard
 from thresher.dsa import device as dsa_device
@@ -52,10 +54,13 @@ def skip_softmax(head_dim):
         )
         for layer in range(2):
             attention.attend(layer, q, kv, torch.empty_like(q), Softmax(0.1), TileStats())
+        if rule is SAMPLED and head_dim == "64":  # and what only Hopper's backend launches
+            call, part = Call(q, kv, q, *[None] * 4), Pass(0, 1, 1)
+            space = Workspace(replace(attention._kernels.space.sizes, hopper=True), q.device)
+            sort_items(call, space, part, 132, splits=True)
+            merge_parts(call, space, part)
         if rule is SAMPLED:
             attention.attend(1, q, copied, torch.empty_like(q), Softmax(0.1))
-    if head_dim == "64":
-        sort_items(Call(q, kv, *[None] * 5), attention._kernels.space, Pass(0, 1, 1), 132)
 
 
 def dsa():

@@ -33,7 +33,7 @@ def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype
     sampled = screened._replace(query_stride=2 * screened.query_stride, entry_keys=16)
     for build in builds.attend, builds.screen, builds.decode, builds.listed:
         check_build(build(screened), 90, "WorkItem", "Totals")
-    for build in builds.attend, builds.sampled_screen, builds.sampled_decode:
+    for build in builds.attend, builds.cluster, builds.sampled_screen, builds.sampled_decode:
         check_build(build(sampled), 90)
 
 
@@ -68,10 +68,10 @@ def test_dsa_cuda_kernels_fit(capability):
 @pytest.mark.parametrize(
     ("capability", "family", "count"),
     [
-        (80, "skip 128", 9),
-        (90, "skip 64", 10),
-        (120, "skip 128", 9),
-        (120, "skip 256", 9),
+        (80, "skip 128", 10),
+        (90, "skip 64", 12),
+        (120, "skip 128", 10),
+        (120, "skip 256", 10),
         *((capability, "dsa", 9) for capability in SHARED_BYTES),
     ],
 )

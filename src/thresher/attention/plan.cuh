@@ -24,6 +24,12 @@ __device__ inline Block block_of(const WorkItem& item) {
   return {item.request, item.token, item.rows, item.position};
 }
 
+// Under the `sampled` rule, a block scores the tiles from 1 up to this one, or none if it is 0.
+__device__ inline int screened_tiles(const WorkItem& block) {
+  const int end_tile = (block.position - LOCAL_KEYS) / TILE_KEYS;
+  return end_tile > 1 && block.position + block.rows + BLOCK_ROWS <= block.kv_len ? end_tile : 0;
+}
+
 // A head's threshold for an item, from `table`, [rows, heads].
 __device__ inline float threshold_of(const float* table, int rows, int heads, const WorkItem& item,
                                      int head) {

@@ -21,6 +21,7 @@ class Workspace:
     probes: Tensor  # [n], block * BLOCK_PROBES + the remainder of its rows, or -1
     left_kv_lens: Tensor  # [requests], `kv_lens` with 0 for the requests that we take
     next_item: Tensor  # [1], from which a persistent grid claims work
+    split_lists: Tensor  # [1], how many of the first lists in `order` are cut into parts
     arrivals: Tensor  # [requests, num_kv_heads], splits that have finished; 0 between kernels
 
     # Scratch, which holds nothing from one layer to the next.
@@ -31,6 +32,8 @@ class Workspace:
     seeds: Tensor  # [probes, num_q_heads, PROBE_ROWS], each voter's reference logit
     voters: Tensor  # [pass_blocks, num_q_heads, voters, head_dim], in the bits of the queries' type
     voter_seeds: Tensor  # [pass_blocks, num_q_heads, voters]
+    part_outs: Tensor  # [parts, BLOCK_ROWS, head_dim], as `voters`: the output of a part of a list
+    part_sums: Tensor  # [parts, BLOCK_ROWS], log2 of its softmax's sum
     partials: Tensor  # [splits, rows, head_dim + tail]: unnormalised output, top logit and sum
     listed: Tensor  # [requests, num_kv_heads, tiles], whether the int4 screen lists a tile
     listed_counts: Tensor  # [splits, num_kv_heads], a list's length at its first split, else 0

@@ -81,3 +81,17 @@ DEVICE float scatter_sums(float (&x)[COUNT]) {
   }
   return x[0];
 }
+
+DEVICE float2 from_bfloat16(u32 pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+// A pair of DTYPE.
+DEVICE float2 unpack(u32 pair) {
+  float2 values = from_bfloat16(pair);
+  if (!BF16)
+    asm("{\n.reg .b16 a, b;\nmov.b32 {a, b}, %2;\ncvt.f32.f16 %0, a;\ncvt.f32.f16 %1, b;\n}"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+  return values;
+}

@@ -71,13 +71,33 @@ DEVICE void copy_box(u32 target, const TensorMap& map, u64& barrier, int column,
 }
 
 // Copies a run of bytes. Its ends lie on multiples of 16.
+template <int ONCE>
 DEVICE void copy_bytes(u32 target, const void* source, int bytes, u64& barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(target),
-      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
-      : "memory");
+  if (ONCE)
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+        "[%1], %2, [%3], %4;" ::"r"(target),
+        "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(0x12F0000000000000ull)
+        : "memory");
+  else
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(target),
+        "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+        : "memory");
 }
+
+// The 16-byte piece `chunk` of a row in a swizzled tile of ROWS rows.
+template <int ROWS>
+DEVICE u32 piece(u32 tile, int row, int chunk) {
+  return tile + (chunk / 8 * ROWS + row) * ROW_BYTES + (chunk % 8 ^ row % 8) * 16;
+}
+
+#define LOAD_MATRICES(mode, b, address)                                                \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])                        \
+               : "r"(address)                                                          \
+               : "memory")
 
 // Describes a swizzled operand. `slab_bytes` matters only when its columns span several slabs.
 DEVICE u64 operand(u32 address, int slab_bytes = 16) {

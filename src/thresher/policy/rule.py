@@ -150,7 +150,7 @@ SAMPLED = Rule(
     decode_error_share=0.2,  # its screen costs more than its keys, so precision is cheap
     clusters=True,
     format_version=2,
-    scratch=("voters", "voter_seeds"),
+    scratch=("voters", "voter_seeds", "part_outs", "part_sums"),
 )
 
 RULES = {rule.name: rule for rule in (SCREENED, SAMPLED, BLASST)}

@@ -25,6 +25,9 @@ ITEM_WORDS, TOTALS_WORDS = 12, 4
 PARTIAL_TAIL = 16
 """A partial result's row ends with its largest logit and its sum, padded to so many numbers."""
 
+SPLIT_LISTS, LIST_PARTS = 64, 4
+"""Hopper's attend cuts up to so many of a pass's longest sampled lists into so many parts."""
+
 HOPPER_DECODE_CTAS = {64: 3, 128: 2, 256: 3}
 """Of Hopper's decode kernel on one multiprocessor, by head size. It is fastest with about one
 work item and KV head for each; Triton's wants several for each of its programs."""
@@ -124,6 +127,7 @@ class Sizes:
         words = {
             "totals": TOTALS_WORDS,
             "next_item": 1,
+            "split_lists": 1,
             "blocks": blocks * ITEM_WORDS,
             "probes": probes,
             "splits": self.max_splits * ITEM_WORDS,
@@ -137,6 +141,7 @@ class Sizes:
         """What this rule needs, and no more."""
         heads, kv_heads, head_dim, requests, *_ = self.capacity
         tiles, rows = self.capacity.max_tiles, heads * self.routing.max_decode_rows
+        parts = self.hopper * LIST_PARTS * min(SPLIT_LISTS, self.pass_blocks * heads)
         shared = {
             "scores": Buffer((self.pass_blocks, heads, self.prefill_entries)),
             "lists": Buffer((self.pass_blocks, heads, self.prefill_entries), "int32"),
@@ -148,6 +153,8 @@ class Sizes:
             "seeds": Buffer((self._largest[1], heads, PROBE_ROWS)),
             "voters": Buffer((self.pass_blocks, heads, self.rule.block_voters, head_dim), "int16"),
             "voter_seeds": Buffer((self.pass_blocks, heads, self.rule.block_voters)),
+            "part_outs": Buffer((parts, BLOCK_ROWS, head_dim), "int16"),
+            "part_sums": Buffer((parts, BLOCK_ROWS)),
             "listed": Buffer((requests, kv_heads, tiles), "uint8"),
             "listed_counts": Buffer((self.max_splits, kv_heads), "int32"),
             "maxima": Buffer((requests, rows, tiles // 2)),

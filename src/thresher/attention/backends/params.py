@@ -17,6 +17,7 @@ SIZES = {
     "DRAW_BITS": rule.DRAW_BITS,
     "BIAS_BITS": rule.BIAS_BITS,
     "QUERY_LEVELS": rule.QUERY_LEVELS,
+    "LIST_PARTS": workspace.LIST_PARTS,
     "PARTIAL_TAIL": workspace.PARTIAL_TAIL,
     "ITEM_WORDS": workspace.ITEM_WORDS,
     "TOTALS_WORDS": workspace.TOTALS_WORDS,

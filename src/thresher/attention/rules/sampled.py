@@ -14,16 +14,16 @@ from thresher.attention.softmax import Softmax
 from thresher.policy.rule import BLOCK_ROWS, QUERY_LEVELS, SAMPLED, Phase
 
 
-def voters_of(q: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def voters_of(q: Tensor, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Clusters each head's queries, `[heads, rows, head_dim]`. Returns the clusters' means,
-    `[heads, count, head_dim]`, and their shares of the queries, `[heads, count]`.
+    `[heads, count, head_dim]` rounded to `dtype`, and their shares of the rows, `[heads, count]`.
 
     The first centre is the mean, and each next one the query farthest from all earlier centres. So
     a query that looks for something that its neighbours do not has a voter of its own.
     """
     gram = q @ q.mT
-    squares, means = gram.diagonal(0, 1, 2), gram.mean(2)
-    nearest = squares - 2 * means + means.mean(1, keepdim=True)
+    squares = gram.diagonal(0, 1, 2)
+    nearest = (q - q.mean(1, keepdim=True).to(dtype)).square().sum(2)
     labels = torch.zeros_like(nearest, dtype=torch.long)
     for label in range(1, count):
         centre = nearest.argmax(1, keepdim=True)
@@ -32,7 +32,7 @@ def voters_of(q: Tensor, count: int) -> tuple[Tensor, Tensor]:
         labels, nearest = labels.masked_fill(distances < nearest, label), nearest.minimum(distances)
     members = one_hot(labels, count).float().mT
     sizes = members.sum(2)
-    return members @ q / sizes.clamp(min=1)[..., None], sizes / q.shape[1]
+    return (members @ q / sizes.clamp(min=1)[..., None]).to(dtype).float(), sizes / q.shape[1]
 
 
 def _rounded(q: Tensor) -> Tensor:
@@ -52,9 +52,9 @@ def _shares(logits: Tensor, always: Tensor, softmax: Softmax) -> Tensor:
 def _prefill_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
     """Each entry's mean share over the block's queries, for which the voters stand."""
     (block,), queries = run.items, run.queries(q)[0][:, 0]
-    voters, sizes = voters_of(queries, BLOCK_ROWS // block.stride)
+    voters, sizes = voters_of(queries, BLOCK_ROWS // block.stride, q.dtype)
     last = torch.full((1, voters.shape[1]), block.end - 1, device=q.device)
-    logits = run.logits(voters.to(q.dtype).float()[:, None], last, softmax)
+    logits = run.logits(voters[:, None], last, softmax)
     shares = _shares(logits, always, softmax).unflatten(-1, (-1, SAMPLED.prefill_keys)).sum(-1)
     sizes = sizes[:, None, :, None]
     return torch.where(sizes > 0, shares * sizes, 0.0).sum(2)

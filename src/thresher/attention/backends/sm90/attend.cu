@@ -16,6 +16,8 @@ constexpr int MASKED_STEPS = BLOCK_ROWS / STEP_KEYS + 1;
 constexpr bool BIASED = ENTRY_KEYS < TILE_KEYS;
 constexpr int BIAS_STAGES = 8;
 static_assert(BIAS_STAGES > K_STAGES + 1 && (!BIASED || ENTRY_KEYS == BOX));
+// Its longest lists would keep a CTA busy after all others are done, so they are cut into parts.
+constexpr int PARTS = BIASED ? LIST_PARTS : 1;
 constexpr int Q_BYTES = BLOCK_ROWS * HEAD_DIM * 2, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
 constexpr float MAX_PROB = BF16 ? 0x1p30f : 0x1p15f;
 constexpr int PV_COLUMNS = HEAD_DIM == 64 ? 64 : 128;
@@ -31,6 +33,9 @@ struct Params {
   int* next_item;
   const float* sinks;
   unsigned short* out;
+  const int* split_lists;  // these three are null unless lists are cut
+  unsigned short* part_outs;
+  float* part_sums;
   i64 table_stride, out_token_stride, out_head_stride;
   int first_block, max_blocks, num_q_heads, group, page_size, max_entries;
   float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
@@ -39,7 +44,8 @@ struct Params {
 
 struct Item {
   Block block;
-  int head, list, steps, padding;
+  int head, list, steps, padding;  // a later part of a list has a negative padding
+  int part;                        // its slot in part_outs, or -1 for a whole list
   int masked_entries[MASKED_STEPS * STEP_ENTRIES];
 };
 
@@ -95,12 +101,20 @@ DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k
   int index = blockIdx.x;
   for (u32 q_turn = 0, turn = 0;; ++q_turn) {
     Item item = {};
-    if (index < num_blocks * p.num_q_heads) {
-      item.list = p.order[index], item.head = item.list % p.num_q_heads;
+    const int cut = PARTS > 1 ? __ldg(p.split_lists) : 0;
+    const bool is_part = index < cut * PARTS;
+    const int rank = is_part ? index / PARTS : index - cut * (PARTS - 1);
+    if (rank < num_blocks * p.num_q_heads) {
+      item.list = p.order[rank], item.head = item.list % p.num_q_heads;
       item.block = block_of(p.blocks[p.first_block + item.list / p.num_q_heads]);
       const int count = p.counts[item.list];
       item.steps = (count + STEP_ENTRIES - 1) / STEP_ENTRIES;
       item.padding = item.steps * STEP_ENTRIES - count;
+      if (is_part) {
+        const int first_step = item.steps * (index % PARTS) / PARTS;
+        item.steps = item.steps * (index % PARTS + 1) / PARTS - first_step;
+        item.padding -= first_step * STEP_ENTRIES;
+      }
     }
     const int masked_entry = entry_of(listed(p, item, lane));
     control.q.wait_empty(q_turn);
@@ -110,7 +124,7 @@ DEVICE void load_q_and_k(const Params& p, Control& control, u32 q_buffers, u32 k
     __syncwarp();
     if (lane == 0) {
       shared.block = item.block, shared.head = item.head, shared.list = item.list;
-      shared.steps = item.steps, shared.padding = item.padding;
+      shared.steps = item.steps, shared.padding = item.padding, shared.part = is_part ? index : -1;
       barrier_expect(full, item.steps ? Q_BYTES : 0);
       if (item.steps)
         FOR_UNROLLED (int slab = 0; slab < SLABS; ++slab)
@@ -228,10 +242,14 @@ struct Rows {
 // Each warp passes its 16 rows through their place in Q's buffer, to store whole lines.
 DEVICE void store(const Params& p, const Item& item, Rows& rows, u32 q_address, int first_row) {
   const int lane = threadIdx.x % 32;
+  const bool is_part = PARTS > 1 && item.part >= 0;
   FOR_UNROLLED (int row = 0; row < 2; ++row) {
     float sum = quad_sum(rows.sum[row]);
-    if (p.sinks)
+    if (p.sinks && (PARTS == 1 || item.padding >= 0))
       sum += exp2_fast(p.sinks[item.head] * LOG2_E - rows.top[row] * (SOFTCAP ? p.cap : p.scale));
+    if (is_part && lane % 4 == 0)
+      p.part_sums[item.part * BLOCK_ROWS + first_row + 8 * row + lane / 4] =
+          fmaf(rows.top[row], SOFTCAP ? p.cap : p.scale, log2_fast(sum));
     const float share = __frcp_rn(sum);
     const u32 line = q_address + (first_row + 8 * row + lane / 4) * ROW_BYTES + lane % 4 * 4;
     FOR_UNROLLED (int chunk = 0; chunk < HEAD_DIM / 8; ++chunk)
@@ -244,8 +262,9 @@ DEVICE void store(const Params& p, const Item& item, Rows& rows, u32 q_address, 
   __syncwarp();
   FOR_UNROLLED (int i = 0; i < 4; ++i) {
     const int row = first_row + 4 * i + lane / 8;
-    unsigned short* out =
-        p.out + (item.block.token + row) * p.out_token_stride + item.head * p.out_head_stride;
+    unsigned short* out = is_part ? p.part_outs + (item.part * BLOCK_ROWS + row) * HEAD_DIM
+                                  : p.out + (item.block.token + row) * p.out_token_stride +
+                                        item.head * p.out_head_stride;
     if (row < item.block.rows)
       FOR_UNROLLED (int slab = 0; slab < SLABS; ++slab) {
         uint4 data;
@@ -284,7 +303,8 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, u32 k_buff
     rows.softmax<true>(p, control.biases[turn % BIAS_STAGES], item.masked_entries, position);
     rows.round_probs();
     FOR_UNROLLED (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
-    if (end % BOX && item.masked_entries[item.padding] == end / ENTRY_KEYS) {
+    if (end % BOX && (PARTS == 1 || item.padding >= 0) &&
+        item.masked_entries[item.padding] == end / ENTRY_KEYS) {
       control.v.wait_full(turn);
       clear_stale_rows<STEP_KEYS>(v_buffers + turn % V_STAGES * STEP_BYTES,
                                   item.padding * ENTRY_KEYS + end % ENTRY_KEYS, threadIdx.x % 128,

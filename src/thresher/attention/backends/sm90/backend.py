@@ -19,7 +19,7 @@ class Backend(portable.Backend):
     hopper = True
     rules: ClassVar[Mapping[str, Kernels]] = {
         "screened": Kernels(launch.screen_screened, launch.attend, launch.decode_screened),
-        "sampled": Kernels(launch.screen_sampled, launch.attend, launch.decode_sampled),
+        "sampled": Kernels(launch.screen_sampled, launch.attend_sampled, launch.decode_sampled),
         "blasst": Kernels(blasst.screen, launch.attend, blasst.decode),
     }
 

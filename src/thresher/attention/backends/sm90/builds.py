@@ -30,13 +30,13 @@ SAMPLED_SCREEN = {
     256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 32},
 }
 SAMPLED_DECODE = {
-    64: {"WARPS": 5, "COPY_STAGES": 4, "CTAS_PER_SM": 3, "PREFETCH": 1},
-    128: {"WARPS": 6, "COPY_STAGES": 3, "CTAS_PER_SM": 2, "PREFETCH": 1},
-    256: {"WARPS": 8, "COPY_STAGES": 2, "CTAS_PER_SM": 1, "PREFETCH": 1},
+    64: {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 3, "HINT": 0},
+    128: {"WARPS": 6, "COPY_STAGES": 2, "CTAS_PER_SM": 2, "HINT": 0},
+    256: {"WARPS": 8, "COPY_STAGES": 2, "CTAS_PER_SM": 1, "HINT": 0},
 }
 DECODE_WARPS = {64: 4, 128: 4, 256: 2}
 ATTEND_WARPS = 12
-QUEUE_BYTES = 1536
+QUEUE_BYTES = 1024
 """A warp's share of `Control` in sampled_decode.cu."""
 
 
@@ -72,6 +72,11 @@ def _screen(name: str, variant: Variant, **own: int) -> Build:
 def screen(variant: Variant) -> Build:
     apart = variant.query_stride == BLOCK_PROBES
     return _screen("screen", variant, **SCREEN[variant.head_dim], APART=apart)
+
+
+def cluster(variant: Variant) -> Build:
+    own = {"VOTERS": BLOCK_ROWS // variant.query_stride, "CONTROL_BYTES": 2 * CONTROL_BYTES}
+    return _build("cluster", variant, BLOCK_ROWS // 32, BLOCK_ROWS * variant.head_dim * 2, **own)
 
 
 def sampled_screen(variant: Variant) -> Build:

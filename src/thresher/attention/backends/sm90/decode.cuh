@@ -12,17 +12,6 @@ struct Control {
   float seeds[WARPS][16];
 };
 
-// The 16-byte piece `chunk` of a key's row in a swizzled tile.
-DEVICE u32 piece(u32 tile, int key, int chunk) {
-  return tile + (chunk / 8 * TILE_KEYS + key) * ROW_BYTES + (chunk % 8 ^ key % 8) * 16;
-}
-
-#define LOAD_MATRICES(mode, b, address)                                                \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])                        \
-               : "r"(address)                                                          \
-               : "memory")
-
 // A warp's buffer for one tile.
 struct Stage {
   u32 buffer;
@@ -76,7 +65,7 @@ struct Rows {
     FOR_UNROLLED (int i = 0; i < HEAD_DIM / 32; ++i)
       FOR_UNROLLED (int n = 0; n < TILE_KEYS / 8; ++n) {
         u32 b[4];
-        LOAD_MATRICES("", b, piece(buffer, 8 * n + lane % 8, 4 * i + lane / 8));
+        LOAD_MATRICES("", b, piece<TILE_KEYS>(buffer, 8 * n + lane % 8, 4 * i + lane / 8));
         warp_mma(logits + 4 * n, q + 8 * i, b), warp_mma(logits + 4 * n, q + 8 * i + 4, b + 2);
       }
     best[0] = best[1] = -INF;
@@ -118,7 +107,8 @@ struct Rows {
     FOR_UNROLLED (int i = 0; i < TILE_KEYS / 16; ++i)
       FOR_UNROLLED (int n = 0; n < HEAD_DIM / 16; ++n) {
         u32 b[4];
-        LOAD_MATRICES(".trans", b, piece(stage.buffer, 16 * i + lane % 16, 2 * n + lane / 16));
+        LOAD_MATRICES(".trans", b,
+                      piece<TILE_KEYS>(stage.buffer, 16 * i + lane % 16, 2 * n + lane / 16));
         warp_mma(out + 8 * n, probs + 4 * i, b), warp_mma(out + 8 * n + 4, probs + 4 * i, b + 2);
       }
   }

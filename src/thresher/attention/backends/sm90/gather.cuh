@@ -11,30 +11,6 @@ struct alignas(8) Pick {
   float bias;
 };
 
-// Picks whose rows have been found, and are on their way to L2.
-struct Batch {
-  const unsigned short* rows[2 * BATCH];  // of the keys, then of the values
-  Pick picks[BATCH];
-
-  DEVICE void locate(const Params& p, const int* pages, int kv_head, const Pick* source) {
-    const int lane = threadIdx.x % 32;
-    const Pick pick = source[lane % BATCH];
-    const int page = __ldg(pages + (u32)pick.position / p.page_size);
-    const int row = (u32)pick.position % p.page_size;
-    const unsigned short* own =
-        lane < BATCH
-            ? p.k + page * p.k_page_stride + row * p.k_row_stride + kv_head * p.k_head_stride
-            : p.v + page * p.v_page_stride + row * p.v_row_stride + kv_head * p.v_head_stride;
-    if (PREFETCH == 2)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(own), "n"(2 * HEAD_DIM));
-    if (PREFETCH == 1 || PREFETCH == 3)
-      FOR_UNROLLED (int i = 0; i < HEAD_DIM; i += PREFETCH == 1 ? 64 : 32)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(own + i));
-    rows[lane] = own;
-    if (lane < BATCH) picks[lane] = pick;
-  }
-};
-
 struct Words {
   u32 at[4];
 };
@@ -42,9 +18,14 @@ struct Words {
 // Past L1, which keeps the queries.
 DEVICE Words load_once(const unsigned short* source) {
   Words w;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
-               : "l"(source));
+  if (HINT & 1)
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                 : "l"(source));
+  else
+    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                 : "l"(source));
   return w;
 }
 
@@ -65,12 +46,26 @@ struct Gatherer {
     }
   }
 
-  DEVICE void attend(const Params& p, const Batch& batch) {
-    const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-    Words keys[2][HEAD_DIM / 32];
+  DEVICE void attend(const Params& p, const int* pages, int kv_head, const Pick* picks) {
+    const int lane = threadIdx.x % 32, quad = lane / 4, member = lane % 4;
+    // The first half of the lanes find the keys, and the second the values.
+    const u32 own = picks[lane % BATCH].position;
+    const int page = __ldg(pages + own / p.page_size), row = own % p.page_size;
+    const u64 found = (u64)(lane < BATCH ? p.k + page * p.k_page_stride + row * p.k_row_stride +
+                                               kv_head * p.k_head_stride
+                                         : p.v + page * p.v_page_stride + row * p.v_row_stride +
+                                               kv_head * p.v_head_stride);
+    auto found_by = [&](int finder) {
+      return (const unsigned short*)__shfl_sync(ALL_LANES, found, finder);
+    };
+    Words keys[2][HEAD_DIM / 32], values[4][HEAD_DIM / 64];
     FOR_UNROLLED (int n = 0; n < 2; ++n) {
-      const unsigned short* key = batch.rows[8 * n + quad] + 8 * member;
+      const unsigned short* key = found_by(8 * n + quad) + 8 * member;
       FOR_UNROLLED (int j = 0; j < HEAD_DIM / 32; ++j) keys[n][j] = load_once(key + 32 * j);
+    }
+    FOR_UNROLLED (int i = 0; i < 4; ++i) {
+      const unsigned short* value = found_by(BATCH + i / 2 * 8 + 2 * member + i % 2) + 8 * quad;
+      FOR_UNROLLED (int m = 0; m < HEAD_DIM / 64; ++m) values[i][m] = load_once(value + 64 * m);
     }
     float logits[2][4] = {};
     FOR_UNROLLED (int j = 0; j < HEAD_DIM / 32; ++j) {
@@ -82,12 +77,8 @@ struct Gatherer {
         warp_mma(logits[n], a, keys[n][j].at), warp_mma(logits[n], a + 4, keys[n][j].at + 2);
     }
 
-    Words values[4][HEAD_DIM / 64];
     FOR_UNROLLED (int i = 0; i < 4; ++i) {
-      const int number = i / 2 * 8 + 2 * member + i % 2;
-      const Pick pick = batch.picks[number];
-      const unsigned short* value = batch.rows[BATCH + number] + 8 * quad;
-      FOR_UNROLLED (int m = 0; m < HEAD_DIM / 64; ++m) values[i][m] = load_once(value + 64 * m);
+      const Pick pick = picks[i / 2 * 8 + 2 * member + i % 2];
       FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
         float& logit = logits[i / 2][2 * half + i % 2];
         logit = pick.position <= position[half] ? logit_of(p, logit) + pick.bias : -INF;

@@ -1,4 +1,4 @@
-"""Launches Hopper's kernels, a function for each stage of a rule. Each has a persistent grid."""
+"""Launches Hopper's kernels, a function for each stage of a rule."""
 
 from typing import Any
 
@@ -10,12 +10,13 @@ from thresher.attention.backends.sm90 import builds
 from thresher.attention.backends.sm90.builds import Variant
 from thresher.attention.backends.triton import sampled, screened
 from thresher.attention.backends.triton.order import sort_items
+from thresher.attention.backends.triton.parts import merge_parts
 from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.call import Call
 from thresher.attention.workspace import Workspace
 from thresher.gpu.devices import multiprocessors
 from thresher.gpu.launches import Launch
-from thresher.gpu.runtime import kernel, tensor_map
+from thresher.gpu.runtime import Kernel, kernel, tensor_map
 from thresher.paging.cache import PAGE_MULTIPLE
 from thresher.policy.routing import MAX_DECODE_ROWS
 from thresher.policy.rule import BIAS_STEPS, BLOCK_ROWS, Phase
@@ -26,16 +27,24 @@ def _rows(call: Call, space: Workspace) -> int:
     return call.group * space.sizes.routing.max_decode_rows
 
 
+def _kernel(build: builds.Builder, call: Call, space: Workspace) -> Kernel:
+    q, rule = call.q, space.sizes.rule
+    shape = call.head_dim, q.dtype, bool(call.softmax.softcap), 1 + (_rows(call, space) > 8)
+    return kernel(q.get_device(), build, Variant(*shape, rule.query_stride, rule.prefill_keys))
+
+
 def _launch(
     build: builds.Builder, call: Call, space: Workspace, most: int | None = None, **own: Any
 ) -> Launch:
-    """With as many CTAs as the GPU holds at once, up to `most`."""
-    q, kv, rule = call.q, call.kv, space.sizes.rule
-    shape = call.head_dim, q.dtype, bool(call.softmax.softcap), 1 + (_rows(call, space) > 8)
-    loaded = kernel(q.get_device(), build, Variant(*shape, rule.query_stride, rule.prefill_keys))
+    """A persistent grid: as many CTAs as the GPU holds at once, up to `most`."""
+    loaded, kv = _kernel(build, call, space), call.kv
     ctas = loaded.build.defines.get("CTAS_PER_SM", 1) * multiprocessors(space.device)
     maps = {"k_map": tensor_map(kv.k, PAGE_MULTIPLE), "v_map": tensor_map(kv.v, PAGE_MULTIPLE)}
     return loaded.launch(min(ctas, most or ctas), params(call, space, **own) | maps)
+
+
+def _blocks_of(call: Call, part: Pass) -> dict[str, Any]:
+    return {"q_map": tensor_map(call.q[None], BLOCK_ROWS), "first_block": part.first_block}
 
 
 def screen_screened(call: Call, space: Workspace, part: Pass) -> list[Launch]:
@@ -46,20 +55,29 @@ def screen_screened(call: Call, space: Workspace, part: Pass) -> list[Launch]:
 
 
 def screen_sampled(call: Call, space: Workspace, part: Pass) -> list[Launch]:
+    arguments = params(call, space, **_blocks_of(call, part))
     return [
-        sampled.elect(call, space, part),
+        _kernel(builds.cluster, call, space).launch(part.blocks * call.num_q_heads, arguments),
+        sampled.seed(call, space, part),
         _launch(builds.sampled_screen, call, space, first_block=part.first_block),
     ]
 
 
 def attend(call: Call, space: Workspace, part: Pass) -> list[Launch]:
-    scale, cap = call.softmax.base2
-    own = {"q_map": tensor_map(call.q[None], BLOCK_ROWS), "first_block": part.first_block}
+    whole = dict.fromkeys(("split_lists", "part_outs", "part_sums"))
     return [
         sort_items(call, space, part, multiprocessors(space.device)),
-        _launch(
-            builds.attend, call, space, None, bias_step=1 / (BIAS_STEPS * (cap or scale)), **own
-        ),
+        _launch(builds.attend, call, space, bias_step=0.0, **whole, **_blocks_of(call, part)),
+    ]
+
+
+def attend_sampled(call: Call, space: Workspace, part: Pass) -> list[Launch]:
+    scale, cap = call.softmax.base2
+    bias_step = 1 / (BIAS_STEPS * (cap or scale))
+    return [
+        sort_items(call, space, part, multiprocessors(space.device), splits=True),
+        _launch(builds.attend, call, space, bias_step=bias_step, **_blocks_of(call, part)),
+        merge_parts(call, space, part),
     ]
 
 

@@ -2,8 +2,7 @@
 //
 // An item is one split of one request for one KV head. Its warps take tiles in turn and never wait
 // for each other. A warp streams the copy through buffers of its own, scores it with 8-bit
-// products, and queues the keys that it draws. It attends to a batch of them when the next one is
-// full, by which time their rows have reached L2.
+// products, queues the keys that it draws, and attends to them a batch at a time.
 #include "attention/backends/key_copy/layout.cuh"
 #include "attention/backends/sm90/gather.cuh"
 
@@ -18,7 +17,6 @@ static_assert(WARP_BYTES >= COPY_STAGES * STAGE_BYTES && WARP_BYTES >= 8 * HALVE
 
 struct Control {
   Pick queues[WARPS][QUEUE];
-  Batch batches[WARPS][2];
   u64 landed[WARPS][COPY_STAGES];
   float seeds[WARPS][8 * HALVES];
 };
@@ -172,8 +170,9 @@ struct Stream {
     if (threadIdx.x % 32 == 0) barrier_expect(landed[stage], STAGE_BYTES);
     __syncwarp();
     if (threadIdx.x % 32 / BOXES == (u32)requested++ % WINDOW)
-      copy_bytes(shared_address(buffers) + stage * STAGE_BYTES + threadIdx.x % BOXES * BOX_BYTES,
-                 source, BOX_BYTES, landed[stage]);
+      copy_bytes<HINT / 2>(
+          shared_address(buffers) + stage * STAGE_BYTES + threadIdx.x % BOXES * BOX_BYTES, source,
+          BOX_BYTES, landed[stage]);
   }
 
   DEVICE void start() {
@@ -196,9 +195,7 @@ struct Stream {
 // The keys that a warp has drawn and not yet attended to. `first` is a multiple of BATCH.
 struct Queue {
   Pick* picks;
-  Batch* batches;
   int first = 0, count = 0, drawn = 0;
-  int waiting = -1;  // the batch that has been located, if any
 
   DEVICE Pick* push(bool keeps) {
     const u32 kept = __ballot_sync(ALL_LANES, keeps);
@@ -216,17 +213,12 @@ struct Queue {
     drawn -= missing;
   }
 
-  DEVICE void drain(const Params& p, const int* pages, int kv_head, Gatherer& rows, bool wholly) {
-    FOR_ROLLED (; count >= BATCH || (wholly && waiting >= 0);) {
-      const int located = waiting;
+  DEVICE void drain(const Params& p, const int* pages, int kv_head, Gatherer& rows) {
+    FOR_ROLLED (; count >= BATCH; count -= BATCH) {
       __syncwarp();
-      waiting = count >= BATCH ? located == 0 : -1;
-      if (waiting >= 0) {
-        batches[waiting].locate(p, pages, kv_head, picks + first);
-        first = first + BATCH < QUEUE ? first + BATCH : 0, count -= BATCH;
-      }
+      rows.attend(p, pages, kv_head, picks + first);
+      first = first + BATCH < QUEUE ? first + BATCH : 0;
       __syncwarp();
-      if (located >= 0) rows.attend(p, batches[located]);
     }
   }
 };
@@ -253,35 +245,47 @@ DEVICE void report(const Params& p, const WorkItem& split, int first_head, int k
         __float_as_int(score);
 }
 
-DEVICE void attend_split(const Params& p, const WorkItem& split, int kv_head, Control& control,
-                         unsigned char* buffers, u32& turn) {
+// The tiles that are always kept are dealt, a box at a time, to all warps of all the request's
+// splits, or the few that met them would finish long after the others.
+DEVICE void deal_kept_boxes(const Params& p, const WorkItem& split, int number, int first_head,
+                            int local, Queue& queue) {
+  const int lane = threadIdx.x % 32,
+            own = (number - split.first_sibling) * WARPS + threadIdx.x / 32;
+  FOR_ROLLED (int box = own;; box += split.siblings * WARPS) {
+    const int first = (box < BOXES ? box : box + (local - 1) * BOXES) * BOX;
+    if (first >= split.kv_len) return;
+    const bool keeps = lane < BOX && first + lane < split.kv_len;
+    Pick* place = queue.push(keeps);
+    if (keeps) *place = {first + lane, 0.f};
+    if (keeps && p.scores) report(p, split, first_head, first + lane, INF);
+  }
+}
+
+DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int kv_head,
+                         Control& control, unsigned char* buffers, u32& turn) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  const int local = max(split.position - LOCAL_KEYS, 0) / TILE_KEYS;
-  const int seed_tile = warp ? max(local, 1) + warp - 1 : 0;
+  const int local = max((split.position - LOCAL_KEYS) / TILE_KEYS, 1);
+  const int first_tile = max(split.first_tile, 1) + warp, end_tile = min(split.end_tile, local);
+  const int seed_tile = warp ? local + warp - 1 : 0;
   const bool seeds_too = seed_tile * TILE_KEYS < split.kv_len;
   const int* pages = p.page_table + split.request * p.table_stride;
   const i64 head_bytes = (i64)((p.page_size + BOX - 1) / BOX) * BOX_BYTES;
-  const int own_tiles = max(split.end_tile - split.first_tile - warp + WARPS - 1, 0) / WARPS;
-  Stream stream = {p,
-                   pages,
-                   p.key_copy + kv_head * head_bytes,
-                   buffers,
-                   control.landed[warp],
-                   turn,
-                   split.kv_len,
-                   seeds_too ? seed_tile : -1,
-                   split.first_tile + warp,
-                   own_tiles + seeds_too};
+  const int own_tiles = max(end_tile - first_tile + WARPS - 1, 0) / WARPS;
+  Stream stream = {
+      p,    pages,        p.key_copy + kv_head * head_bytes, buffers,    control.landed[warp],
+      turn, split.kv_len, seeds_too ? seed_tile : -1,        first_tile, own_tiles + seeds_too};
   stream.start();
 
-  Gatherer rows(p, split, kv_head);
-  const Screen screen(rows, p.scale);
   const int first_head = kv_head * p.group;
   const float own_threshold = threshold_of(p.thresholds, p.threshold_rows, p.num_q_heads, split,
                                            first_head + min(lane, p.group - 1));
+  Gatherer rows(p, split, kv_head);
+  const Screen screen(rows, p.scale);
   const float threshold =
       __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(own_threshold)));
   const u32 salt = salt_of(p.layer, p.first_head + first_head, split.position);
+  Queue queue = {control.queues[warp]};
+  deal_kept_boxes(p, split, number, first_head, local, queue);
   if (seeds_too)
     screen.seed(p, split, stream.wait(), seed_tile, control.seeds[warp]), stream.advance();
   else if (lane < 8 * HALVES)
@@ -290,26 +294,22 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int kv_head, Co
   float seeds[COLUMNS];
   merge_seeds(p, split, kv_head, control, seeds);
 
-  Queue queue = {control.queues[warp], control.batches[warp]};
   // The last turn only empties the queue, so that `attend` is compiled once.
-  FOR_ROLLED (int tile = split.first_tile + warp;; tile += WARPS) {
-    const bool done = tile >= split.end_tile;
-    if (done) {
-      queue.pad();
-    } else {
-      const float2 scores = screen.scores(p, stream.wait(), seeds);
-      stream.advance();
-      FOR_UNROLLED (int half = 0; half < 2; ++half) {
-        const int key = tile * TILE_KEYS + lane % BOXES * BOX + lane / 4 + 8 * half;
-        const float score = tile == 0 || tile >= local ? INF : half ? scores.y : scores.x;
-        const bool keeps = key < split.kv_len && score >= threshold * draw(salt, key);
-        Pick* place = queue.push(keeps);
-        if (keeps) *place = {key, fmaxf(log2_fast(threshold) - log2_fast(score), 0.f)};
-        if (p.scores && key < split.kv_len) report(p, split, first_head, key, score);
-      }
-    }
-    queue.drain(p, pages, kv_head, rows, done);
+  FOR_ROLLED (int tile = first_tile;; tile += WARPS) {
+    const bool done = tile >= end_tile;
+    if (done) queue.pad();
+    queue.drain(p, pages, kv_head, rows);
     if (done) break;
+    const float2 scores = screen.scores(p, stream.wait(), seeds);
+    stream.advance();
+    FOR_UNROLLED (int half = 0; half < 2; ++half) {
+      const int key = tile * TILE_KEYS + lane % BOXES * BOX + lane / 4 + 8 * half;
+      const float score = half ? scores.y : scores.x;
+      const bool keeps = score >= threshold * draw(salt, key);
+      Pick* place = queue.push(keeps);
+      if (keeps) *place = {key, fmaxf(log2_fast(threshold) - log2_fast(score), 0.f)};
+      if (p.scores) report(p, split, first_head, key, score);
+    }
   }
   if (p.counters && lane == 0) {
     const int seen = warp ? 0 : keys_of(split);
@@ -335,7 +335,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     // one.
     const int number = item / num_kv_heads, kv_head = (item + number) % num_kv_heads;
     const WorkItem split = p.splits[number];
-    attend_split(p, split, kv_head, control, buffers + warp * WARP_BYTES, turn);
+    attend_split(p, split, number, kv_head, control, buffers + warp * WARP_BYTES, turn);
     finish(p, split, kv_head, buffers, WARP_BYTES,
            siblings_of(split, number, kv_head, num_kv_heads));
   }

@@ -40,9 +40,8 @@ DEVICE Unit unit_of(const Params& p, int number, int kv_head) {
   const int code = __ldg(p.probes + number / p.group), index = code / BLOCK_PROBES - p.first_block;
   if (code < 0 || index < 0 || index >= p.max_blocks) return {};
   const WorkItem& block = p.blocks[code / BLOCK_PROBES];
-  const bool is_tail = block.position + block.rows + BLOCK_ROWS > block.kv_len;
-  const int end_tile = (block.position - LOCAL_KEYS) / TILE_KEYS;
-  if (is_tail || end_tile <= 1) return {};
+  const int end_tile = screened_tiles(block);
+  if (!end_tile) return {};
   return {block.request, index * p.num_q_heads + kv_head * p.group + number % p.group, end_tile};
 }
 

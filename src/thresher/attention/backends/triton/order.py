@@ -17,9 +17,18 @@ from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.call import Call
 from thresher.attention.workspace import Workspace
 from thresher.gpu.launches import Launch, launch_triton
+from thresher.policy import workspace
 
 CLASSES = 14
 """Of length, half an octave each, from twice a worker's whole share down. The last has no end."""
+
+SPLIT_CLASSES = tl.constexpr(4)
+"""A list of more than half a share is worth cutting into parts..."""
+
+MIN_SPLIT_SHARE = tl.constexpr(256.0)
+"""...if each part then has several steps."""
+
+SPLIT_LISTS = tl.constexpr(workspace.SPLIT_LISTS)
 
 
 @triton.jit
@@ -48,6 +57,7 @@ def _order(
     counts: tl.tensor,
     order: tl.tensor,
     next_item: tl.tensor,
+    split_lists: tl.tensor,
     first_block: tl.tensor,
     max_blocks: tl.tensor,
     num_q_heads: tl.tensor,
@@ -63,11 +73,15 @@ def _order(
     for start in range(0, items, WIDTH):
         lengths += tl.load(counts + start + lane, start + lane < items, 0)
     share = tl.sum(lengths).to(tl.float32) / workers
+    if split_lists is not None:
+        share = tl.maximum(share, MIN_SPLIT_SHARE)
     earlier = tl.zeros([WIDTH], tl.int32)
     for start in range(0, items, WIDTH):
         count = tl.load(counts + start + lane, start + lane < items, 0)
         earlier += ((count > 0) & (_class_of(count, share) < own)).to(tl.int32)
     place = tl.sum(earlier)
+    if split_lists is not None:
+        tl.store(split_lists, tl.minimum(place, SPLIT_LISTS), own == SPLIT_CLASSES)
     for start in range(0, items, WIDTH):
         item, count = _items(counts, start + lane, blocks, num_q_heads, GROUP)
         member = ((count > 0) & (_class_of(count, share) == own)).to(tl.int32)
@@ -75,8 +89,11 @@ def _order(
         place += tl.sum(member)
 
 
-def sort_items(call: Call, space: Workspace, part: Pass, workers: int) -> Launch:
-    """Follows `make_lists`, whose lists are never empty. Also rewinds Workspace.next_item."""
+def sort_items(
+    call: Call, space: Workspace, part: Pass, workers: int, splits: bool = False
+) -> Launch:
+    """Follows `make_lists`, whose lists are never empty. Rewinds `next_item`. With `splits`,
+    it also counts the `split_lists`."""
     return launch_triton(
         _order,
         (CLASSES, 1, 1),
@@ -84,6 +101,7 @@ def sort_items(call: Call, space: Workspace, part: Pass, workers: int) -> Launch
         counts=space.counts,
         order=space.order,
         next_item=space.next_item,
+        split_lists=space.split_lists if splits else None,
         first_block=part.first_block,
         max_blocks=space.sizes.pass_blocks,
         num_q_heads=call.num_q_heads,

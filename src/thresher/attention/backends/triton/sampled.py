@@ -36,32 +36,61 @@ TILE_ENTRIES = tl.constexpr(rule.TILE_KEYS // rule.SAMPLED.prefill_keys)
 DOT_ROWS = tl.constexpr(16)
 """The fewest that a product can have."""
 
-SEGMENT_TILES, ELECT_WARPS = 32, 4
+SEGMENT_TILES, SEED_HEADS, SEED_STAGES = 32, 4, 3
 
 
 @triton.jit
-def _cluster(queries: tl.tensor, VOTERS: tl.constexpr) -> tl.tensor:
-    """Each query's cluster; see `rules.sampled.voters_of`."""
-    rows, gram = tl.arange(0, BLOCK_ROWS), tl.dot(queries, queries.T)
+def _screened_tiles(blocks: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """See `screened_tiles` in plan.cuh."""
+    _request, _token, num_rows, position = load_queries_of(blocks, block)
+    is_tail = position + num_rows + BLOCK_ROWS > tl.load(blocks + block * ITEM_WORDS + KV_LEN)
+    end_tile = first_local_tile(position)
+    return tl.where(is_tail | (end_tile <= 1), 0, end_tile)
+
+
+@triton.jit(do_not_specialize=LENGTH_ARGUMENTS)
+def _cluster(
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    blocks: tl.tensor,
+    totals: tl.tensor,
+    voters: tl.tensor,
+    voter_seeds: tl.tensor,
+    first_block: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    VOTERS: tl.constexpr,
+) -> None:
+    index, head, rows = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_ROWS)
+    if first_block + index >= tl.load(totals + TOTAL_BLOCKS):
+        return
+    if _screened_tiles(blocks, first_block + index) == 0:
+        return
+    _request, token, _rows, _position = load_queries_of(blocks, first_block + index)
+    queries = tl.load(q + query_offsets(q_strides, token + rows, head, HEAD_DIM))
+    mean = (tl.sum(queries.to(tl.float32), 0) / BLOCK_ROWS).to(queries.dtype)
+    apart = queries.to(tl.float32) - mean.to(tl.float32)[None, :]
+    nearest, labels = tl.sum(apart * apart, 1), tl.zeros([BLOCK_ROWS], tl.int32)
+    gram = tl.dot(queries, queries.T)
     squares = tl.sum(tl.where(rows[:, None] == rows[None, :], gram, 0.0), 1)
-    means = tl.sum(gram, 1) / BLOCK_ROWS
-    nearest, labels = (
-        squares - 2 * means + tl.sum(means) / BLOCK_ROWS,
-        tl.zeros([BLOCK_ROWS], tl.int32),
-    )
     for label in tl.static_range(1, VOTERS):
         centre = tl.argmax(nearest, 0)
         dots = tl.sum(tl.where(rows[None, :] == centre, gram, 0.0), 1)
         distances = squares - 2 * dots + tl.sum(tl.where(rows == centre, squares, 0.0))
-        labels, nearest = (
-            tl.where(distances < nearest, label, labels),
-            tl.minimum(nearest, distances),
-        )
-    return labels
+        labels = tl.where(distances < nearest, label, labels)
+        nearest = tl.minimum(nearest, distances)
+
+    voter = tl.arange(0, DOT_ROWS)
+    members = (voter[:, None] == labels[None, :]).to(tl.float32)
+    sizes = tl.sum(members, 1)
+    means = tl.dot(members.to(queries.dtype), queries) / tl.maximum(sizes, 1.0)[:, None]
+    slots = (index.to(tl.int64) * tl.num_programs(1) + head) * VOTERS + voter
+    targets = voters + slots[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+    tl.store(targets, means, (voter < VOTERS)[:, None])
+    tl.store(voter_seeds + slots, -tl.log2(sizes / BLOCK_ROWS), voter < VOTERS)
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])
-def _elect(
+def _seed_voters(
     q: tl.tensor,
     q_strides: tl.tuple,
     k: tl.tensor,
@@ -85,48 +114,39 @@ def _elect(
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VOTERS: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> None:
-    head, index = tl.program_id(1), tl.program_id(0)
+    index, kv_head = tl.program_id(0), tl.program_id(2)
     tl.store(next_item, 0, index == 0)
     if first_block + index >= tl.load(totals + TOTAL_BLOCKS):
         return
-    request, token, num_rows, position = load_queries_of(blocks, first_block + index)
-    line, end = index.to(tl.int64) * num_q_heads + head, position + num_rows
-    is_tail = end + BLOCK_ROWS > tl.load(blocks + (first_block + index) * ITEM_WORDS + KV_LEN)
-    local = tl.where(is_tail, 1, tl.maximum(first_local_tile(position), 1))
+    request, _token, num_rows, position = load_queries_of(blocks, first_block + index)
+    local, end = tl.maximum(_screened_tiles(blocks, first_block + index), 1), position + num_rows
+    first_line = index.to(tl.int64) * num_q_heads + kv_head * GROUP
+    members = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    lines = scores + (first_line + members) * max_tiles * TILE_ENTRIES
     for start in range((local - 1) * TILE_ENTRIES, tl.cdiv(end * TILE_ENTRIES, TILE_KEYS), 256):
-        entries = start + tl.arange(0, 256)
+        entries = start + tl.arange(0, 256)[None, :]
         entries = tl.where(entries < local * TILE_ENTRIES, entries % TILE_ENTRIES, entries)
         seen = entries * (TILE_KEYS // TILE_ENTRIES) < end
-        tl.store(scores + line * max_tiles * TILE_ENTRIES + entries, INF, seen)
+        tl.store(lines + entries, INF, seen & (members < GROUP))
     if local == 1:
         return
 
-    queries = tl.load(
-        q + query_offsets(q_strides, token + tl.arange(0, BLOCK_ROWS), head, HEAD_DIM)
-    )
-    voter = tl.arange(0, DOT_ROWS)
-    members = voter[:, None] == _cluster(queries, VOTERS)[None, :]
-    sizes = tl.sum(members.to(tl.float32), 1)
-    means = (
-        tl.dot(members.to(tl.float32).to(queries.dtype), queries) / tl.maximum(sizes, 1.0)[:, None]
-    )
-    means, slots = means.to(queries.dtype), line * VOTERS + voter
-    targets = voters + slots[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-    tl.store(targets, means, (voter < VOTERS)[:, None])
-
-    pages, kv_head = page_table + request.to(tl.int64) * table_stride, head // GROUP
+    voter = tl.program_id(1) * HEADS * VOTERS + tl.arange(0, HEADS * VOTERS)
+    slots, real = first_line * VOTERS + voter, voter < GROUP * VOTERS
+    own = tl.load(voters + slots[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM), real[:, None], 0)
+    pages = page_table + request.to(tl.int64) * table_stride
     scale *= head_scale(k_scales, kv_head)
-    seeds = tl.zeros([DOT_ROWS], tl.float32) + (
-        -INF if sinks is None else tl.load(sinks + head) * LOG2_E
-    )
+    seeds = tl.full([HEADS * VOTERS], -INF, tl.float32)
+    if sinks is not None:
+        seeds = tl.load(sinks + kv_head * GROUP + voter // VOTERS, real, 0.0) * LOG2_E
     for tile in range(local - 1, tl.cdiv(end, TILE_KEYS)):
         keys = tl.where(tile < local, 0, tile) * TILE_KEYS + tl.arange(0, TILE_KEYS)
         tile_k = load_tile(k, k_strides, pages, kv_head, keys, end, PAGE_SIZE, HEAD_DIM)
-        logits = to_logits(tl.dot(means, tile_k.to(means.dtype).T), scale, cap)
+        logits = to_logits(tl.dot(own, tile_k.to(own.dtype).T), scale, cap)
         seeds = add_to_seed(seeds, tl.where(keys[None, :] < end, logits, -INF))
-    # A voter's share of the queries is part of its seed, which is inf if it has none.
-    tl.store(voter_seeds + slots, seeds - tl.log2(sizes / BLOCK_ROWS), voter < VOTERS)
+    tl.atomic_add(voter_seeds + slots, seeds, real, sem="relaxed")  # each slot has one writer
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])
@@ -161,9 +181,8 @@ def _screen_sampled(
     unit, kv_head = tl.program_id(0) * UNITS + tl.arange(0, UNITS), tl.program_id(2)
     _, index, live = load_probes(probes, totals, unit // GROUP, first_block, max_blocks)
     block = tl.where(live, index + first_block, 0)
-    request, _token, num_rows, position = load_queries_of(blocks, block)
-    live &= position + num_rows + BLOCK_ROWS <= tl.load(blocks + block * ITEM_WORDS + KV_LEN)
-    ends = tl.where(live, first_local_tile(position), 0)
+    request, _token, _rows, _position = load_queries_of(blocks, block)
+    ends = tl.where(live, _screened_tiles(blocks, block), 0)
     first_tile = tl.maximum(tl.program_id(1) * SEGMENT, 1)
     end_tile = tl.minimum(tl.max(ends), (tl.program_id(1) + 1) * SEGMENT)
     if end_tile <= first_tile:
@@ -190,48 +209,63 @@ def _screen_sampled(
 
 
 def _voter_arguments(call: Call, space: Workspace, part: Pass) -> dict[str, object]:
-    return key_arguments(call, space) | {
+    return {
         "blocks": space.blocks,
         "totals": space.totals,
         "voters": space.voters.view(call.q.dtype),
         "voter_seeds": space.voter_seeds,
-        "scores": space.scores,
         "first_block": part.first_block,
         "VOTERS": space.sizes.rule.block_voters,
     }
 
 
-def elect(call: Call, space: Workspace, part: Pass) -> Launch:
-    """Fills the voters and their seeds, and scores the entries that are always kept.
+def cluster(call: Call, space: Workspace, part: Pass) -> Launch:
+    """Fills the voters, and starts each one's seed at -log2 of its share of the queries."""
+    return launch_triton(
+        _cluster,
+        (part.blocks, call.num_q_heads, 1),
+        **_voter_arguments(call, space, part),
+        q=call.q,
+        q_strides=call.q.stride()[:2],
+        HEAD_DIM=call.head_dim,
+    )
+
+
+def seed(call: Call, space: Workspace, part: Pass) -> Launch:
+    """Adds to each seed log2 of the voter's mass on the keys always kept, and scores those keys.
 
     Also rewinds `next_item` for the screen that follows.
     """
     return launch_triton(
-        _elect,
-        (part.blocks, call.num_q_heads, 1),
+        _seed_voters,
+        (part.blocks, cdiv(call.group, SEED_HEADS), call.kv.num_kv_heads),
+        **key_arguments(call, space),
         **_voter_arguments(call, space, part),
         sinks=call.softmax.sinks,
+        scores=space.scores,
         next_item=space.next_item,
-        num_warps=ELECT_WARPS,
-        num_stages=1,
+        HEADS=SEED_HEADS,
+        num_stages=SEED_STAGES if call.head_dim < 256 else 1,
     )
 
 
 def screen(call: Call, space: Workspace, part: Pass) -> list[Launch]:
     units = (64 if call.head_dim == 256 else 128) // space.sizes.rule.block_voters
     segments = cdiv(next_power_of_2(call.step.max_kv_len), SEGMENT_TILES * rule.TILE_KEYS)
-    first = elect(call, space, part)
-    second = launch_triton(
+    launches = [cluster(call, space, part), seed(call, space, part)]
+    last = launch_triton(
         _screen_sampled,
         (cdiv(part.probes * call.group, units), segments, call.kv.num_kv_heads),
+        **key_arguments(call, space),
         **_voter_arguments(call, space, part),
         probes=space.probes,
+        scores=space.scores,
         max_blocks=space.sizes.pass_blocks,
         UNITS=units,
         SEGMENT=SEGMENT_TILES,
         num_stages=2,
     )
-    return [first, second]
+    return [*launches, last]
 
 
 def decode(call: Call, space: Workspace, scores: Tensor | None) -> list[Launch]:
