@@ -62,7 +62,6 @@ class VllmEngine:
                 settings.append(
                     SamplingParams(
                         temperature=decoding.temperature,
-                        seed=0 if decoding.endless else None,
                         max_tokens=branch.max_tokens,
                         min_tokens=branch.max_tokens * decoding.endless,
                         stop_token_ids=list(decoding.stops),
