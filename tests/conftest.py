@@ -26,11 +26,22 @@ def model_folder(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"))
 
 
-@pytest.fixture(scope="session")
-def calibration_file(model_folder, tmp_path_factory):
+def calibrated(model_folder, folder, *more):
     from thresher.cli.main import main
 
-    out = tmp_path_factory.mktemp("calibration") / "tiny.json"
+    out = folder / "tiny.json"
     flags = "--max-model-len 2048 --texts 2 --decode-tokens 32 --engine transformers"
-    assert main(["calibrate", str(model_folder), "--out", str(out), *flags.split()]) == 0
+    assert main(["calibrate", str(model_folder), "--out", str(out), *flags.split(), *more]) == 0
     return out
+
+
+@pytest.fixture(scope="session")
+def calibration_file(model_folder, tmp_path_factory):
+    """Of the `screened` rule, whose share of tiles hardly depends on where short chunks end."""
+    return calibrated(model_folder, tmp_path_factory.mktemp("screened"), "--rule", "screened")
+
+
+@pytest.fixture(scope="session")
+def sampled_file(model_folder, tmp_path_factory):
+    """Of the default rule."""
+    return calibrated(model_folder, tmp_path_factory.mktemp("sampled"))

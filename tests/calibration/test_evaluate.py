@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -26,6 +27,7 @@ from thresher.integrations.tokenizer import HubTokenizer
 from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
+from thresher.policy.rule import Phase
 
 MARKED = [task for task in TASKS if task not in UNMARKED]
 
@@ -161,9 +163,24 @@ def test_branches_are_answered_as_they_would_be_alone(kind, first, more, tmp_pat
     ]
 
 
-def test_sparse_answers_are_those_that_a_replay_predicts(engine, policy, tokenizer):
-    """Skipping as much as it can, so that they are not dense's."""
+@pytest.mark.parametrize("rule", ["screened", "sampled"])
+def test_sparse_answers_are_those_that_a_replay_predicts(
+    rule, model_folder, policy, sampled_file, tokenizer
+):
+    """Skipping as much as it can, so that they are not dense's. Sampled prefill stays dense, since
+    its draws follow the blocks, which a replay cuts elsewhere."""
     harsh = policy.at_sparsity(0.95)
+    if rule == "sampled":
+        harsh = checkpoint.load(sampled_file)
+        harsh = replace(
+            harsh,
+            bands=tuple(
+                replace(b, chosen={Phase.PREFILL: 0, Phase.DECODE: 0.9}) for b in harsh.bands
+            ),
+        )
+    engine = TransformersEngine(
+        load_config(str(model_folder)), decode_screen=harsh.rule.decode_screen
+    )
     texts = [tiny.tokens(2048)]
     quizzes = set_quizzes(["common_words", "frequent_words"], 16, texts, 2048, tokenizer)
     sparse, dense = (

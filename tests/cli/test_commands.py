@@ -16,6 +16,7 @@ from thresher.integrations.transformers_engine import TransformersEngine
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import VARIABLE
 from thresher.policy import checkpoint
+from thresher.policy.rule import default_rule
 
 QUICK = "--max_model_len", "1K", "--texts", 2, "--decode-tokens", 32, "--engine", "transformers"
 
@@ -43,7 +44,7 @@ def test_a_sparsity_target_is_met_and_stored_in_the_checkpoint(thresher, model_f
     folder = shutil.copytree(model_folder, tmp_path / "model")
     before = json.loads((folder / "config.json").read_text())
     flags = "--target_sparse_ratio", 0.3, "--update_checkpoint_config", "--json"
-    result = thresher("calibrate", folder, *QUICK, *flags)
+    result = thresher("calibrate", folder, *QUICK, *flags, "--rule", "screened")
     (row,) = result["quality"]
     assert (row["prefill_sparsity"], row["decode_sparsity"]) == pytest.approx((0.3, 0.3), abs=0.02)
     written = json.loads((tmp_path / result["calibration"]).read_text())
@@ -56,6 +57,31 @@ def test_a_sparsity_target_is_met_and_stored_in_the_checkpoint(thresher, model_f
     assert skipping["prefill_sparsity"] > 0.2 < skipping["decode_sparsity"]
     assert dense["prefill_sparsity"] == dense["decode_sparsity"] == 0
     assert dense["prompt_tokens"] == len("[user] word\n[assistant]")
+
+
+def test_the_default_rule_meets_a_target_and_generates(thresher, model_folder, tmp_path):
+    flags = *QUICK, "--max-model-len", 4096, "--target-sparse-ratio", 0.3, "--json"
+    result = thresher("calibrate", model_folder, *flags)
+    row = result["quality"][-1]
+    assert result["rule"] == "sampled"
+    assert (row["prefill_sparsity"], row["decode_sparsity"]) == pytest.approx((0.3, 0.3), abs=0.02)
+    flags = "--calibration", result["calibration"], "--prompt", "word " * 600, "--json"
+    first, again = (thresher("generate", model_folder, *flags, "--max-tokens", 4) for _ in "ab")
+    assert first == again
+    assert first["completions"][0]["prefill_sparsity"] > 0.2
+
+
+@pytest.mark.parametrize(
+    ("stride", "screen", "name"),
+    [
+        (None, None, "sampled"),
+        (16, "int4", "sampled"),
+        (8, None, "screened"),
+        (None, "exact", "screened"),
+    ],
+)
+def test_settings_of_the_screened_rule_choose_it(stride, screen, name):
+    assert default_rule(stride, screen).with_settings(stride, screen).name == name
 
 
 def test_a_target_out_of_reach_is_said(thresher, model_folder):
@@ -161,7 +187,8 @@ def test_eval_marks_each_unseen_document_and_checks_the_budget(
         (folder / name).write_text(letters(1100, number))
     (row,) = thresher(*flags, "--json")["quality"]
     assert (sorted(row["kinds"]), row["over_budget"]) == (["novels", "table.txt"], [])
-    assert row["kinds"]["novels"] == pytest.approx(row["by_kind"]["novels"]["prefill_kl"], rel=0.2)
+    low, high = sorted(row["by_kind"]["novels"][f"{phase}_kl"] for phase in ("prefill", "decode"))
+    assert low < row["kinds"]["novels"] < high
 
     stored["goal"]["max_kl"] = sum(row["kinds"].values()) / 2
     (tmp_path / "own.json").write_text(json.dumps(stored))
@@ -338,7 +365,8 @@ def test_bench_charts_speed_against_kl(
         ("serve MODEL --calibration CALIBRATION --attention_backend FLASHINFER", "leave out"),
         ("serve MODEL --calibration CALIBRATION --max-kl 0", "positive number"),
         ("serve MODEL --calibration CALIBRATION --decode-screen int2", "--decode-screen"),
-        ("calibrate MODEL --query-stride 4", "8 or 16"),
+        ("calibrate MODEL --query-stride 4 --rule screened", "8 or 16"),
+        ("calibrate MODEL --query-stride 8 --rule sampled", "16 or 32"),
         ("calibrate MODEL --query-stride 16 --rule blasst", "not for the blasst rule"),
         ("bench --serve", "need a MODEL"),
         ("bench dsa --length 4096", "need a MODEL"),
@@ -382,3 +410,15 @@ def test_token_counts_are_read_as_vllm_reads_them():
     for text in "25.6K", "25.6", "0.0k":
         with pytest.raises(ThresherError, match="number of tokens"):
             token_count(text)
+
+
+def test_bench_times_a_users_documents(thresher, model_folder, sampled_file, tmp_path, capsys):
+    flags = "bench", model_folder, "--calibration", sampled_file, "--length", 2048, "--json"
+    (tmp_path / "a.txt").write_text(letters(3000, 1))
+    own, built_in = (
+        thresher(*flags, *more)["results"] for more in (("--prompts-file", "a.txt"), ())
+    )
+    assert 0.2 < own[0]["sparsity"] != built_in[0]["sparsity"]
+    (tmp_path / "a.txt").write_text(letters(1500, 1))
+    assert main([*map(str, flags), "--prompts-file", "a.txt"]) == 1
+    assert "no distinct text of 2048 tokens" in capsys.readouterr().err

@@ -45,18 +45,20 @@ class Installation:
     def command(self, *arguments):
         return [self.python, "-m", "thresher", *map(str, arguments)]
 
-    def thresher(self, *arguments):
+    def thresher(self, *arguments, **settings):
         """The JSON result of a command that starts an engine."""
         more = "--engine", "vllm", "--dtype", "float32", "--json"
-        command = self.command(*arguments, *more, "--engine_kwargs", json.dumps(self.settings))
+        engine = "--engine_kwargs", json.dumps(self.settings | settings)
+        command = self.command(*arguments, *more, *engine)
         done = subprocess.run(
             command, env=self.environment, capture_output=True, text=True, timeout=400
         )
         assert done.returncode == 0, done.stderr[-6000:]
         return json.loads(done.stdout)
 
-    def server_flags(self):
-        pairs = ((f"--{name}", json.dumps(value)) for name, value in self.settings.items())
+    def server_flags(self, **settings):
+        settings = self.settings | settings
+        pairs = ((f"--{name}", json.dumps(value)) for name, value in settings.items())
         return ["--enforce-eager", "--dtype", "float32", *(part for pair in pairs for part in pair)]
 
 

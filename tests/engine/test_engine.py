@@ -9,12 +9,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import thresher
+from thresher.bench import serving
 from thresher.bench.server import Server
 from thresher.cli.main import main
 from thresher.policy import checkpoint
 from thresher.policy.rule import Phase
 
 CALIBRATE = "--max_model_len", 2048, "--texts", 2, "--decode_tokens", 32
+ONE_CHUNK = {"max_num_batched_tokens": 2048}
+"""As in transformers. The sampled rule keeps a chunk's end dense, which is much of a short one."""
 
 
 def greedy(folder, prompt, count):
@@ -41,16 +44,16 @@ def assert_same_curves(path, expected_path):
             assert np.median(np.abs(difference)) <= 1
 
 
-def test_calibrates_and_serves(vllm, model_folder, calibration_file, tmp_path):
+def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
     out = tmp_path / "calibration.json"
-    result = vllm.thresher("calibrate", model_folder, "--out", out, *CALIBRATE)
+    result = vllm.thresher("calibrate", model_folder, "--out", out, *CALIBRATE, **ONE_CHUNK)
     predicted = result["quality"][-1]
     assert 0 < predicted["answer_kl"] <= predicted["kl"] <= 0.01
     assert predicted["prefill_sparsity"] > 0.2
-    assert_same_curves(out, calibration_file)
+    assert_same_curves(out, sampled_file)
 
-    command = vllm.command("serve", model_folder, "--calibration", out, *vllm.server_flags())
-    with Server(command, vllm.environment) as server:
+    flags = "--calibration", out, *vllm.server_flags(**ONE_CHUNK)
+    with Server(vllm.command("serve", model_folder, *flags), vllm.environment) as server:
         server.wait()
         assert "2 layers skip tiles" in server.log
         short = tiny.tokens(100)
@@ -100,12 +103,24 @@ def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):
     ],
     indirect=["vllm"],
 )
-def test_two_ranks_find_the_same_curves(vllm, parallel, model_folder, calibration_file, tmp_path):
+def test_two_ranks_find_the_same_curves(vllm, parallel, model_folder, sampled_file, tmp_path):
     out = tmp_path / "calibration.json"
     flags = parallel, 2, "--attention_backend", "FLASHINFER"
-    result = vllm.thresher("calibrate", model_folder, "--out", out, *CALIBRATE, *flags)
+    result = vllm.thresher("calibrate", model_folder, "--out", out, *CALIBRATE, *flags, **ONE_CHUNK)
     assert result["quality"][-1]["kl"] <= 0.01
-    assert_same_curves(out, calibration_file)
+    assert_same_curves(out, sampled_file)
+
+
+@pytest.mark.parametrize(
+    "vllm", ["0.26.0", pytest.param("0.35.0", marks=pytest.mark.slow)], indirect=True
+)
+def test_its_transformers_backend_finds_the_same_curves_in_chunks(
+    vllm, model_folder, calibration_file, tmp_path
+):
+    """Its attention layers need not be submodules of the model."""
+    flags = "--out", tmp_path / "calibration.json", "--rule", "screened", *CALIBRATE
+    vllm.thresher("calibrate", model_folder, *flags, model_impl="transformers")
+    assert_same_curves(tmp_path / "calibration.json", calibration_file)
 
 
 def test_evaluates_as_transformers_does(vllm, model_folder, calibration_file):
@@ -172,3 +187,20 @@ def test_the_keys_copy_follows_shared_and_reused_pages(
             assert tiles[1] > 200
         hits = re.findall(r"^vllm:prefix_cache_hits_total{.*} (\d+)", server.get("/metrics"), re.M)
         assert 1760 <= int(hits[0]) < 2 * 1760  # the last prompt's pages had partly been reused
+
+
+@pytest.mark.parametrize("vllm", ["0.26.0"], indirect=True)
+def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypatch):
+    """One server stands on both sides."""
+    small = {"DECODE_TOKENS": 48, "SHORT_REQUESTS": 2, "SHORT_OUTPUT": 2, "MEDIUM_PROMPT": 1024}
+    small |= {"NEXT_TURNS": (64, 256), "MIXED_REQUESTS": 4, "MIXED_OUTPUT": 2}
+    for name, value in small.items():
+        monkeypatch.setattr(serving, name, value)
+    flags = "--calibration", sampled_file, *vllm.server_flags(), "--enable-prefix-caching"
+    with Server(vllm.command("serve", model_folder, *flags), vllm.environment) as server:
+        server.wait()
+        rows = serving.bench_serving(server, server, [tiny.tokens(2000)], 2, lambda r, _: r)
+        first, output, short, medium, alone, turn, longer_turn, mixed = rows
+    assert min(row.sparsity for row in (first, output, medium, alone, mixed)) > 0.1
+    assert short.tiles_seen == 0
+    assert 0 < turn.tiles_seen < longer_turn.tiles_seen < first.tiles_seen / 2  # history is cached

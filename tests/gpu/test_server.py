@@ -12,6 +12,7 @@ import random
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,11 +23,14 @@ import pytest
 import tiny
 import torch
 
+import thresher
 from thresher.bench.server import Server
 from thresher.calibration.quizzes import set_quizzes
 from thresher.calibration.texts import Split, builtin_texts
 from thresher.cli.main import main
 from thresher.integrations.vllm import compat
+from thresher.integrations.vllm.serve import with_graphs
+from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.rule import Phase
 
@@ -122,13 +126,18 @@ async def wave(url, texts, seed):
         await asyncio.gather(*(ask(*entry) for entry in enumerate(prompts)))
 
 
-@pytest.fixture(scope="module")
-def crowded(calibration):
-    """Its cache holds under two long prompts."""
-    flags = "--enable-prefix-caching", "--worker-extension-cls", "worker_probe.Probe"
+def crowded_server(calibration):
+    """Its cache holds under two long prompts. Stock vLLM gets the graphs that ours adds."""
+    flags = ["--enable-prefix-caching", "--worker-extension-cls", "worker_probe.Probe"]
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     variables = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}
-    with server(calibration, *flags, cache_bytes=3 << 29, **variables) as running:
+    flags = with_graphs(load_config(MODEL), flags)
+    return server(calibration, *flags, cache_bytes=3 << 29, **variables)
+
+
+@pytest.fixture(scope="module")
+def crowded(calibration):
+    with crowded_server(calibration) as running:
         running.wait()
         assert "layers skip tiles" in running.log
         assert "could not prewarm" not in running.log
@@ -149,25 +158,38 @@ def test_the_server_skips_what_was_predicted(crowded, calibration, tokenizer):
     assert skipped / seen == pytest.approx(predicted, abs=0.02)
 
 
-def test_a_crowded_server_stays_sound(crowded, texts):
-    """After the first wave nothing more is held, by tensors or outside PyTorch. What its allocator
-    caches depends on the order of requests; that must level off."""
+def memory_after_waves(running, texts):
+    """MiB in tensors, outside PyTorch and in its allocator's cache, after each wave."""
+    running.wait()
+    probe(running, "watch_segments")
     memory = []
     for seed in range(3):
-        asyncio.run(wave(crowded.url, texts, seed))
-        allocated, reserved = probe(crowded, "mebibytes")
-        memory.append((allocated, gpu_mebibytes(crowded) - reserved, reserved - allocated))
-        print(f"MiB in tensors, outside PyTorch and cached: {memory[-1]}")
+        asyncio.run(wave(running.url, texts, seed))
+        allocated, reserved = probe(running, "mebibytes")
+        memory.append((allocated, gpu_mebibytes(running) - reserved, reserved - allocated))
+    return np.transpose(memory)
+
+
+def test_a_crowded_server_stays_sound(crowded, texts):
+    """After the first wave nothing more is held, by tensors or outside PyTorch. The allocator's
+    cache grows whenever FlashAttention's scratch reaches a new size, in stock vLLM too. None of
+    that growth may come from our code, and it must stay within stock's."""
+    with crowded_server(None) as stock, ThreadPoolExecutor() as pool:
+        measured = pool.map(memory_after_waves, (crowded, stock), (texts, texts))
+        (tensors, outside, cached), (*_, stock_cached) = measured
+    callers = probe(crowded, "segment_callers")
+    print(f"MiB in tensors {tensors}, outside {outside}, cached {cached}, stock {stock_cached}")
+    print(f"new segments were for {sorted(set(callers))}")
     preemptions = metric(crowded, "vllm:num_preemptions_total")
     hits = metric(crowded, "vllm:prefix_cache_hits_total")
     print(f"preemptions {preemptions}, cached tokens {hits}")
     assert preemptions > 0
     assert hits > 0
     assert not re.search(r"ERROR|Traceback", crowded.log)
-    tensors, outside, cached = np.transpose(memory)
     assert 0 < tensors[-1] <= tensors[0] + 1
     assert 0 < outside[-1] <= outside[1]
-    assert cached[-1] <= max(cached[:-1])
+    assert callers and not [name for name in callers if name.startswith(thresher.__path__[0])]
+    assert cached[-1] <= stock_cached[-1]
 
 
 @pytest.mark.parametrize("rule", ["screened", "sampled"])

@@ -6,3 +6,11 @@ import torch
 class Probe:
     def mebibytes(self):
         return [torch.cuda.memory_allocated() >> 20, torch.cuda.memory_reserved() >> 20]
+
+    def watch_segments(self):
+        torch.cuda.memory._record_memory_history("all", "alloc", "python", max_entries=3_000_000)
+
+    def segment_callers(self):
+        """The file whose allocation made PyTorch ask the driver for memory, each time it did."""
+        trace = torch.cuda.memory._snapshot()["device_traces"][0]
+        return [t["frames"][0]["filename"] for t in trace if t["action"] == "segment_alloc"]

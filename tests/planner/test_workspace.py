@@ -77,5 +77,10 @@ def test_the_int4_screen_s_copy_is_counted_in_each_page(planned):
     assert int4.kv_bytes_per_token - exact.kv_bytes_per_token == 2 * (64 // 2 + 4)
     assert int4.gpu_blocks == pytest.approx(exact.gpu_blocks * 256 / 292, rel=1e-4)
     assert "--decode-screen int4" in int4.command
+    fp8 = (
+        planned(model, calibration=CALIBRATION, decode_screen=s, kv_cache_dtype="fp8").gpu_blocks
+        for s in ("exact", "int4")
+    )
+    assert len(set(fp8)) == 1
     with pytest.raises(ThresherError, match="holds no calibration"):
         planned(model, decode_screen="int4")

@@ -8,7 +8,7 @@ import pytest
 from thresher import ThresherError
 from thresher.policy import checkpoint
 from thresher.policy.record import Goal
-from thresher.policy.rule import LENGTH_STEP, Phase
+from thresher.policy.rule import LENGTH_STEP, SAMPLED, Phase
 
 VERSION_1 = Path(__file__).with_name("version-1.json")
 """As the first release wrote it. It must open, with these thresholds, in every later one."""
@@ -26,6 +26,15 @@ def threshold(policy, phase, visible):
 def test_version_1_opens_whole(stored):
     document = json.loads(VERSION_1.read_text())
     assert stored.to_json() | {"producer": document["producer"]} == document
+
+
+def test_version_2_opens_whole():
+    path = VERSION_1.with_name("version-2.json")
+    document, policy = json.loads(path.read_text()), checkpoint.load(path)
+    assert policy.to_json() | {"producer": document["producer"]} == document
+    assert policy.rule == SAMPLED
+    table = policy.table(Phase.PREFILL, 1, "", 4096)
+    assert np.log2(table[7]) == pytest.approx([-3, -5, -8, -10.5])
 
 
 def test_thresholds_follow_the_length(stored):

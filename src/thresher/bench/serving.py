@@ -2,9 +2,11 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,9 @@ DECODE_TOKENS = 512
 """Enough that the first request still decodes when the last one has been prefilled."""
 
 SHORT_PROMPT, SHORT_OUTPUT, SHORT_REQUESTS = 512, 128, 512
+MEDIUM_PROMPT = 16384
+NEXT_TURNS = 256, 1024
+MIXED_REQUESTS, MIXED_AT_ONCE, MIXED_OUTPUT = 16, 8, 200
 
 Texts = Sequence[list[int]]
 
@@ -35,10 +40,32 @@ class Comparison:
         return self.peer_ms / self.ms
 
 
-def first_token_ms(server: Server, prompt: list[int]) -> float:
+def _ms(work: Callable[[], object]) -> float:
     start = time.perf_counter()
-    server.complete(prompt=prompt, max_tokens=1)
+    work()
     return 1e3 * (time.perf_counter() - start)
+
+
+def first_token_ms(server: Server, prompt: list[int]) -> float:
+    return _ms(lambda: server.complete(prompt=prompt, max_tokens=1))
+
+
+def next_turn_ms(server: Server, text: list[int], new_tokens: int, turn: int) -> float:
+    """To the first token, when all but `new_tokens` are in the prefix cache."""
+    history = text[: -max(NEXT_TURNS)]
+    ask = partial(server.complete, max_tokens=1, cache_salt="history")
+    ask(prompt=history)
+    first = 1 + turn + new_tokens  # no two turns start alike
+    return _ms(lambda: ask(prompt=history + text[first : first + new_tokens]))
+
+
+def mixed_ms(server: Server, texts: Texts, at_once: int) -> float:
+    """Prompts of one to eight eighths of the texts' length, in a fixed, scattered order."""
+    eighth = len(texts[0]) // 8
+    prompts = [texts[i % len(texts)][: eighth * (1 + 3 * i % 8)] for i in range(MIXED_REQUESTS)]
+    with ThreadPoolExecutor(at_once) as pool:
+        replies = partial(pool.map, lambda p: server.complete(prompt=p, max_tokens=MIXED_OUTPUT))
+        return _ms(lambda: list(replies(prompts)))
 
 
 def output_token_ms(server: Server, prompts: Texts) -> float:
@@ -61,45 +88,58 @@ def output_token_ms(server: Server, prompts: Texts) -> float:
 def short_requests_ms(server: Server, text: list[int]) -> float:
     starts = np.linspace(0, len(text) - SHORT_PROMPT, SHORT_REQUESTS).astype(int)
     prompts = [text[start : start + SHORT_PROMPT] for start in starts]
-    start = time.perf_counter()
-    server.complete(prompt=prompts, max_tokens=SHORT_OUTPUT)
-    return 1e3 * (time.perf_counter() - start)
+    return _ms(lambda: server.complete(prompt=prompts, max_tokens=SHORT_OUTPUT))
+
+
+class Case(NamedTuple):
+    name: str
+    phase: Phase  # whose tiles are reported
+    turns: int
+    measure: Callable[[Server, int], float]  # of a server, in a turn
+
+
+def cases(texts: Texts, requests: int) -> list[Case]:
+    length, at_once = len(texts[0]), min(requests, MIXED_AT_ONCE)
+
+    def first_token(tokens: int) -> Case:
+        return Case(
+            f"first token, {tokens} in",
+            Phase.PREFILL,
+            max(len(texts), 5),
+            lambda server, turn: first_token_ms(server, texts[turn % len(texts)][:tokens]),
+        )
+
+    def output_token(count: int) -> Case:
+        batch = [texts[i % len(texts)] for i in range(count)]
+        name = f"output token, {count} x {length} in"
+        return Case(name, Phase.DECODE, 1, lambda server, _: output_token_ms(server, batch))
+
+    def next_turn(tokens: int) -> Case:
+        name = f"next turn, {tokens} new"
+        return Case(name, Phase.PREFILL, 7, lambda s, turn: next_turn_ms(s, texts[0], tokens, turn))
+
+    short = f"{SHORT_REQUESTS} x {SHORT_PROMPT} in, {SHORT_OUTPUT} out"
+    mixed = f"mixed, {MIXED_REQUESTS} of up to {length} in, {MIXED_OUTPUT} out, {at_once} at once"
+    return [
+        first_token(length),
+        output_token(requests),
+        Case(short, Phase.PREFILL, 5, lambda server, _: short_requests_ms(server, texts[0])),
+        *[first_token(MEDIUM_PROMPT)] * (length > 1.5 * MEDIUM_PROMPT),
+        *[output_token(1)] * (requests > 1),
+        *(next_turn(tokens) for tokens in NEXT_TURNS if length > 3 * max(NEXT_TURNS)),
+        Case(mixed, Phase.PREFILL, 1, lambda server, _: mixed_ms(server, texts, at_once)),
+    ]
 
 
 def bench_serving(
     ours: Server, stock: Server, texts: Texts, requests: int, track: Track
-) -> list[Comparison]:
-    """Each case is run once on each server before it is timed."""
-    length, batch = len(texts[0]), [texts[i % len(texts)] for i in range(requests)]
-
-    def compare(
-        case: str, phase: Phase, turns: int, measure: Callable[[Server, int], float]
-    ) -> Comparison:
-        for server in (ours, stock):
-            measure(server, 0)
+) -> Iterator[Comparison]:
+    """Both servers first answer one long request, untimed."""
+    for server in (ours, stock):
+        server.complete(prompt=texts[0], max_tokens=16)
+    for name, phase, turns, measure in cases(texts, requests):
         before = ours.tiles(phase)
-        pairs = [(measure(ours, turn), measure(stock, turn)) for turn in track(range(turns), case)]
+        pairs = [(measure(ours, turn), measure(stock, turn)) for turn in track(range(turns), name)]
         seen, skipped = np.subtract(ours.tiles(phase), before).tolist()
         ms, peer_ms = np.median(pairs, 0).tolist()
-        return Comparison(case, ms, peer_ms, seen, skipped / max(seen, 1))
-
-    return [
-        compare(
-            f"first token, {length} in",
-            Phase.PREFILL,
-            2 * len(texts),
-            lambda server, turn: first_token_ms(server, texts[turn % len(texts)]),
-        ),
-        compare(
-            f"output token, {requests} x {length} in",
-            Phase.DECODE,
-            1,
-            lambda server, _: output_token_ms(server, batch),
-        ),
-        compare(
-            f"{SHORT_REQUESTS} x {SHORT_PROMPT} in, {SHORT_OUTPUT} out",
-            Phase.PREFILL,
-            9,
-            lambda server, _: short_requests_ms(server, texts[0]),
-        ),
-    ]
+        yield Comparison(name, ms, peer_ms, seen, skipped / max(seen, 1))

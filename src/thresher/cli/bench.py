@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from thresher.calibration.texts import Split, builtin_texts
-from thresher.cli import engines, options, output
+from thresher.calibration.selection import select
+from thresher.calibration.texts import Split, Tokenizer, builtin_texts
+from thresher.cli import engines, options, output, prompts
 from thresher.errors import ThresherError
 from thresher.files import check_writable, write_text
 from thresher.integrations.vllm import compat
@@ -21,6 +22,18 @@ from thresher.policy.checkpoint import Policy
 
 SERVER_MEMORY_SHARE = 0.4
 """Two servers share the GPU."""
+
+
+def _texts(
+    path: Path | None, field: str | None, tokenizer: Tokenizer, length: int, count: int
+) -> list[list[int]]:
+    """Up to `count` texts of `length` tokens."""
+    if (read := prompts.read(path, field, length)) is None:
+        return builtin_texts(tokenizer, Split.EVALUATION, length, count)
+    pieces = select(read, tokenizer, length, 2 * count).pieces(length, length, count, room=0)
+    if not pieces:
+        raise ThresherError(f"{path} has no distinct text of {length} tokens; lower --length")
+    return [piece.tokens for piece in pieces]
 
 
 def _planted(modelopt: bool, **shape: int) -> list[Any]:
@@ -94,7 +107,7 @@ def _served(
         output.note("Starting both servers.")
         ours.wait()
         stock.wait()
-        return bench_serving(ours, stock, texts, requests, output.track)
+        return list(bench_serving(ours, stock, texts, requests, output.track))
 
 
 def _machine(as_json: bool) -> dict[str, Any]:
@@ -190,6 +203,8 @@ def command(
             parser=options.token_count, metavar="TOKENS", help="Prompt length for a model."
         ),
     ] = None,
+    prompts_file: options.PromptsFile = None,
+    prompt_field: options.PromptField = None,
     serve: Annotated[
         bool, typer.Option("--serve", help="Time two real servers, ours and stock vLLM.")
     ] = False,
@@ -212,12 +227,11 @@ def command(
 ) -> None:
     """Time our attention beside FlashAttention 3, or without vLLM, beside PyTorch's SDPA."""
     if model is None or model.lower() == "dsa":
-        if (
-            serve
-            or (calibration, max_kl, target_sparse_ratio, decode_screen, length, chart)
-            != (None,) * 6
-        ):
-            raise ThresherError("--serve, --length, --chart and a calibration's flags need a MODEL")
+        own = calibration, max_kl, target_sparse_ratio, decode_screen, length, chart, prompts_file
+        if serve or any(flag is not None for flag in (*own, prompt_field)):
+            raise ThresherError(
+                "--serve, --length, --chart, prompts and a calibration's flags need a MODEL"
+            )
         if model:
             return _dsa(as_json)
         shape = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
@@ -244,7 +258,7 @@ def command(
             )
         check_writable(chart)
     tokenizer = engines.load_tokenizer(model, trust_remote_code)
-    texts = builtin_texts(tokenizer, Split.EVALUATION, length, 6 if serve else 3 if chart else 1)
+    texts = _texts(prompts_file, prompt_field, tokenizer, length, 6 if serve else 3 if chart else 1)
     if chart:
         return _frontier(
             config, policy, tokenizer, texts, block_size, trust_remote_code, chart, as_json

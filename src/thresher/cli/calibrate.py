@@ -17,7 +17,7 @@ from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.provenance import Provenance
 from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
-from thresher.policy.rule import CALIBRATED_BY_DEFAULT, RULES, find_rule
+from thresher.policy.rule import RULES, default_rule, find_rule
 
 CPU_CHAT_TOKENS = 192
 """Fewer questions than on a GPU, since each token of an answer is a decode step to replay."""
@@ -68,18 +68,22 @@ def command(
         bool, typer.Option("--update-checkpoint-config", help="Also store it in config.json.")
     ] = False,
     rule_name: Annotated[
-        str,
+        str | None,
         typer.Option(
-            "--rule", metavar="|".join(RULES), help="blasst is ModelOpt's rule and format."
+            "--rule",
+            metavar="|".join(RULES),
+            help="Default: sampled. blasst is ModelOpt's rule and format.",
         ),
-    ] = CALIBRATED_BY_DEFAULT.name,
+    ] = None,
     fit_logspace: Annotated[
         bool, typer.Option("--fit-logspace", help="Fit blasst's a and b to logarithms.")
     ] = False,
     decode_screen: options.DecodeScreenFlag = None,
     query_stride: Annotated[
         int | None,
-        typer.Option(help="Score tiles by every 8th or 16th query. Default: on a GPU, the faster."),
+        typer.Option(
+            help="Queries to a voter: 16 or 32; if screened, 8 or 16. Default: the faster."
+        ),
     ] = None,
     dtype: options.DtypeFlag = Dtype.AUTO,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -97,7 +101,8 @@ def command(
     The default goal is --max-kl 0.01, up to 32768 tokens on a GPU and 4096 on a CPU.
     """
     goal = Goal.if_any(max_kl, target_sparse_ratio) or Goal(DEFAULT_MAX_KL)
-    rule = find_rule(rule_name).with_settings(query_stride, decode_screen)
+    rule = default_rule(query_stride, decode_screen) if rule_name is None else find_rule(rule_name)
+    rule = rule.with_settings(query_stride, decode_screen)
     check_writable(out, ours.is_calibration)
     page, progress = out.with_suffix(".html"), progress_file(out)
     if out.name == "config.json" or out == page:
@@ -178,8 +183,7 @@ def command(
             }
         )
         return
-    stride = f", every {policy.rule.query_stride}th query" if rule.strides else ""
-    print(f"{model}, {goal}{stride}, on held-out text:")
+    print(f"{model}, {goal}, {policy.rule}, on held-out text:")
     output.print_quality(result.quality)
     for line in result.notes:
         print(line)

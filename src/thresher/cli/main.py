@@ -23,8 +23,6 @@ COMMANDS = {
 }
 """Each command's module."""
 
-PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-
 
 def _options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
@@ -48,13 +46,14 @@ def _app(arguments: list[str]) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_options)
     for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
-        command = import_module(f"thresher.cli.{COMMANDS[name]}").command
-        app.command(name, context_settings=PASS_ON if name == "serve" else None)(command)
+        module = import_module(f"thresher.cli.{COMMANDS[name]}")
+        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
     return app
 
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = ["--help" if word == "-h" else word for word in arguments]  # see VLLM_FLAGS_PASS
     try:
         status = _app(arguments)(
             arguments or ["--help"], prog_name="thresher", standalone_mode=False

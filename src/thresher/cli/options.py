@@ -45,7 +45,7 @@ DecodeScreenFlag = Annotated[
     typer.Option(
         "--decode-screen",
         help="int4 screens decode from a 4-bit copy of the keys, for 14% more cache. "
-        "Default: the calibration's, or exact.",
+        "Default: the calibration's or the rule's.",
     ),
 ]
 PromptsFile = Annotated[
@@ -79,3 +79,9 @@ TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the Python code that a model ships.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+VLLM_FLAGS_PASS: dict[str, object] = {
+    "ignore_unknown_options": True,
+    "help_option_names": ["--help"],
+}
+"""A command's context. `-h` is no option in it, as it would match in `-cc.cudagraph_mode`."""

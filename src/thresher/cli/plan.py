@@ -16,8 +16,7 @@ from thresher.planner import EngineSettings, MemoryPlan, flags, plan, serve_line
 from thresher.planner.estimate import GIB, gib
 from thresher.planner.settings import LONGEST, OBJECTS, flag
 
-CONTEXT = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
-"""Lets vLLM's other flags through. `-h` is no option, as it would match in `-cc.cudagraph_mode`."""
+CONTEXT = options.VLLM_FLAGS_PASS
 
 BAR_WIDTH = 60
 PARTS = {

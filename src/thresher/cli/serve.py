@@ -15,6 +15,7 @@ from thresher.integrations.vllm.serve import (
 )
 from thresher.models.config import load_config
 
+CONTEXT = options.VLLM_FLAGS_PASS | {"allow_extra_args": True}
 DSA_MODELS = "deepseek_v32", "glm_moe_dsa"
 
 

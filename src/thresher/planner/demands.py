@@ -94,11 +94,6 @@ def _key_copy_bytes(scenario: Scenario, attention: Attention) -> int:
     """What a token adds to a page's padding, once the size of a page is chosen."""
     if not scenario.copies_keys:
         return 0
-    if scenario.kv_dtype in FP8_DTYPES or scenario.settings.kv_offloading_size:
-        raise ThresherError(
-            "the int4 decode screen takes neither an FP8 cache nor offloading; "
-            "pass --decode-screen exact"
-        )
     return attention.num_kv_heads * key_copy_bytes(attention.head_dim)
 
 

@@ -71,8 +71,9 @@ class Scenario:
 
     @property
     def copies_keys(self) -> bool:
-        """Whether pages also hold the key copy."""
-        return self.policy is not None and self.policy.rule.copies_keys
+        """Whether pages also hold the key copy, which the server keeps only where it can."""
+        cannot = self.kv_dtype.startswith("fp8") or self.settings.kv_offloading_size
+        return self.policy is not None and self.policy.rule.copies_keys and not cannot
 
     def _gpu_is(self, pattern: str) -> bool:
         return bool(self.gpu and re.search(rf"\b({pattern})\b", self.gpu.name))

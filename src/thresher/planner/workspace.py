@@ -25,8 +25,9 @@ def workspace(scenario: Scenario) -> Estimate:
     shape = layers[0].num_q_heads, layers[0].num_kv_heads, layers[0].head_dim
     batch = scenario.batch_requests, scenario.batch_tokens, scenario.max_len
     capacity = engine_capacity(shape, *batch)
-    routing = Routing.for_engine(capacity.num_q_heads, capacity.group, 0)
+    routing = Routing.for_engine(capacity.num_q_heads, capacity.group, scenario.draft_tokens)
     hopper = scenario.hopper and not scenario.kv_dtype.startswith("fp8")
+    rule = policy.rule.with_settings(decode_screen=None if scenario.copies_keys else "exact")
     return Estimate(
-        *(Sizes(capacity, policy.rule, routing, count, hopper).nbytes for count in _MULTIPROCESSORS)
+        *(Sizes(capacity, rule, routing, count, hopper).nbytes for count in _MULTIPROCESSORS)
     )

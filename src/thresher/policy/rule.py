@@ -154,10 +154,18 @@ SAMPLED = Rule(
 )
 
 RULES = {rule.name: rule for rule in (SCREENED, SAMPLED, BLASST)}
-CALIBRATED_BY_DEFAULT = SCREENED
 
 
 def find_rule(name: object) -> Rule:
     if not isinstance(name, str) or name.lower() not in RULES:
         raise ThresherError(f"rule must be {' or '.join(map(repr, RULES))}; got {name!r}")
     return RULES[name.lower()]
+
+
+def default_rule(query_stride: int | None, decode_screen: str | None) -> Rule:
+    """What `calibrate` takes without `--rule`: `sampled`, unless a setting calls for `screened`.
+
+    Sampled decode reads all the keys without their copy, which is no faster than dense attention.
+    """
+    suits = query_stride in (None, *SAMPLED.strides) and decode_screen != DecodeScreen.EXACT
+    return SAMPLED if suits else SCREENED

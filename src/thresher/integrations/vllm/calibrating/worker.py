@@ -64,14 +64,17 @@ class CalibratingWorker(Worker):
 
     def _attention_modules(self, model: torch.nn.Module) -> list[tuple[int, Any, Any]]:
         """Each of our layers' index, its decoder layer and the module with its projections."""
-        found = []
+        paths = {}
         for path, module in model.named_modules():
-            layer = getattr(getattr(module, "impl", None), "own", None)
-            if layer and layer.obstacle is None:
-                path = path.rpartition(".")[0]
-                decoder_layer = model.get_submodule(path.rpartition(".")[0])
-                found.append((layer.index, decoder_layer, model.get_submodule(path)))
-        return found
+            if layer := getattr(getattr(module, "impl", None), "own", None):
+                paths[layer.index] = path.rpartition(".")[0]
+            elif hasattr(module, "is_causal") and hasattr(module, "layer_idx"):
+                paths[module.layer_idx] = path  # vLLM's Transformers backend keeps ours elsewhere
+        return [
+            (index, model.get_submodule(path.rpartition(".")[0]), model.get_submodule(path))
+            for index, path in paths.items()
+            if any(layer.index == index for layer in self.ours.values())
+        ]
 
     def begin(
         self, sample: dict[str, Any], document: dict[str, Any] | None, extras: dict[str, Any]
