@@ -163,24 +163,9 @@ def test_branches_are_answered_as_they_would_be_alone(kind, first, more, tmp_pat
     ]
 
 
-@pytest.mark.parametrize("rule", ["screened", "sampled"])
-def test_sparse_answers_are_those_that_a_replay_predicts(
-    rule, model_folder, policy, sampled_file, tokenizer
-):
-    """Skipping as much as it can, so that they are not dense's. Sampled prefill stays dense, since
-    its draws follow the blocks, which a replay cuts elsewhere."""
+def test_sparse_answers_are_those_that_a_replay_predicts(engine, policy, tokenizer):
+    """Skipping as much as it can, so that they are not dense's."""
     harsh = policy.at_sparsity(0.95)
-    if rule == "sampled":
-        harsh = checkpoint.load(sampled_file)
-        harsh = replace(
-            harsh,
-            bands=tuple(
-                replace(b, chosen={Phase.PREFILL: 0, Phase.DECODE: 0.9}) for b in harsh.bands
-            ),
-        )
-    engine = TransformersEngine(
-        load_config(str(model_folder)), decode_screen=harsh.rule.decode_screen
-    )
     texts = [tiny.tokens(2048)]
     quizzes = set_quizzes(["common_words", "frequent_words"], 16, texts, 2048, tokenizer)
     sparse, dense = (
@@ -197,6 +182,22 @@ def test_sparse_answers_are_those_that_a_replay_predicts(
         hits += report["hit"][:-1]
         dense_hits += report["dense_hit"][:-1]
     assert sum(hits) > max(0.8 * len(hits), sum(dense_hits))
+
+
+def test_a_replay_at_the_same_positions_makes_the_same_draws(model_folder, sampled_file):
+    """Prefill stays dense, since its draws follow the blocks, which a replay cuts elsewhere."""
+    policy, chosen = checkpoint.load(sampled_file), {Phase.PREFILL: 0, Phase.DECODE: 0.9}
+    policy = replace(policy, bands=tuple(replace(band, chosen=chosen) for band in policy.bands))
+    engine = TransformersEngine(
+        load_config(str(model_folder)), decode_screen=policy.rule.decode_screen
+    )
+    text = tiny.tokens(1900)
+    tree = Tree(text, [Branch(1890, text[1890:], 40)])
+    ((answer,),) = engine.generate([tree], Decoding(), policy, iter)
+    window = Window(1940, 1900, [], [], [], [], replies=[list(range(1899, 1939))])
+    engine.run(sample := Sample(text + answer, [window]))
+    (report,) = engine.run(sample, policy)
+    assert sum(report["hit"]) == 40 > sum(report["dense_hit"])
 
 
 @given(st.integers(0, 1500), st.integers(1, 1500))

@@ -66,9 +66,10 @@ def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
         with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(lambda prompt: served_tokens(server, prompt), prompts))
         assert answers[1] == answers[3] == expected
-        for phase in Phase:
-            seen, skipped = server.tiles(phase)
-            assert skipped / seen == pytest.approx(predicted[f"{phase}_sparsity"], abs=0.07)
+        prefill, decode = (skipped / seen for seen, skipped in map(server.tiles, Phase))
+        assert decode == pytest.approx(predicted["decode_sparsity"], abs=0.07)
+        # Calibration also ends a chunk at 1,024, whose last two blocks are 11% of all tiles.
+        assert 0 < prefill - predicted["prefill_sparsity"] < 0.11
 
 
 def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):
