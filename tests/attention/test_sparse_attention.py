@@ -183,7 +183,7 @@ def test_a_request_past_a_limit_that_no_one_checked_is_no_request(backend):
 def test_written_tokens_reach_the_pages_and_the_key_copy():
     problem, attention = problem_of([(1, 900)]), build(threshold=1e-3, decode_screen="int4")
     k, v = problem.kv.k, problem.kv.v
-    expected, _ = run(attention, problem)
+    expected, exact = run(attention, problem)
     page, row = problem.kv.places(problem.batch.page_table[0], 900)
     new = k[page, row], v[page, row]
     copy = attention.new_key_copy(k.zero_())
@@ -191,7 +191,7 @@ def test_written_tokens_reach_the_pages_and_the_key_copy():
     attention.write(page * 16 + row, *new, k, v.zero_(), copy)
     out, stats = run(attention, problem, key_copy=copy)
     assert oracles.row_error(out, expected) < 2e-3
-    assert stats.sparsity > 0.4
+    assert stats.sparsity > exact.sparsity - 0.1 > 0.2
 
 
 def test_a_new_rule_is_one_file_and_one_line(monkeypatch):

@@ -136,7 +136,14 @@ def crowded_server(calibration):
 
 
 @pytest.fixture(scope="module")
-def crowded(calibration):
+def crowded_stock():
+    with crowded_server(None) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def crowded(calibration, crowded_stock):
+    """The two start side by side."""
     with crowded_server(calibration) as running:
         running.wait()
         assert "layers skip tiles" in running.log
@@ -170,12 +177,12 @@ def memory_after_waves(running, texts):
     return np.transpose(memory)
 
 
-def test_a_crowded_server_stays_sound(crowded, texts):
+def test_a_crowded_server_stays_sound(crowded, crowded_stock, texts):
     """After the first wave nothing more is held, by tensors or outside PyTorch. The allocator's
     cache grows whenever FlashAttention's scratch reaches a new size, in stock vLLM too. None of
     that growth may come from our code, and it must stay within stock's."""
-    with crowded_server(None) as stock, ThreadPoolExecutor() as pool:
-        measured = pool.map(memory_after_waves, (crowded, stock), (texts, texts))
+    with ThreadPoolExecutor() as pool:
+        measured = pool.map(memory_after_waves, (crowded, crowded_stock), (texts, texts))
         (tensors, outside, cached), (*_, stock_cached) = measured
     callers = probe(crowded, "segment_callers")
     print(f"MiB in tensors {tensors}, outside {outside}, cached {cached}, stock {stock_cached}")
