@@ -123,6 +123,7 @@ def test_answers_are_written_into_the_text_as_a_chat(tokenizer):
     text = tokenizer.decode(sample.tokens)
     assert text.startswith("[user] ")
     assert len(sample.tokens) == 4096
+    assert tokenizer.decode(draft.tree.trunk).count("secret code") == 3 < text.count("secret code")
     assert [len(window.replies) for window in sample.windows][-1] >= 4
     for reply in (reply for window in sample.windows for reply in window.replies):
         assert tokenizer.decode(sample.tokens[: reply[0] + 1]).endswith("\n[assistant]")
@@ -206,7 +207,7 @@ def test_the_model_answers_a_logged_request_itself(tokenizer):
     log = LOGS["every turn"]
     (sample, _) = build_corpus(tokenizer, log, 2048, 32, 2).held_out
     branch = sample.tree.branches[-len(sample.windows[-1].questions)]
-    prompt = tokenizer.decode(sample.tokens[: branch.at] + branch.tokens)
+    prompt = tokenizer.decode(sample.tree.trunk[: branch.at] + branch.tokens)
     assert any(tokenizer.render(request).endswith(prompt[-32:]) for request in log)
     assert prompt.endswith("[assistant]")
 

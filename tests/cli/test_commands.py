@@ -164,7 +164,7 @@ def test_a_dry_run_shows_the_split_and_loads_no_weights(
         "tuning": [1024],
         "held_out": [1024],
     }
-    assert "Read 5 records. At a.csv, line 2: '" in thresher("calibrate", model_folder, *flags)
+    assert "Records read: 5. At a.csv, line 2: '" in thresher("calibrate", model_folder, *flags)
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
 
 

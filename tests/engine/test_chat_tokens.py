@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
+import pytest
+
 from thresher.bench.server import Server
 from thresher.calibration.texts import read_prompts
 from thresher.integrations.tokenizer import HubTokenizer
@@ -49,6 +51,9 @@ REQUESTS = [
 ]
 
 
+@pytest.mark.parametrize(
+    "vllm", ["0.26.0", pytest.param("0.35.0", marks=pytest.mark.slow)], indirect=True
+)
 def test_chats_are_tokenized_as_the_server_does(vllm, model_folder, tmp_path):
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, REQUESTS)))
     prompts = read_prompts(tmp_path / "log.jsonl")

@@ -11,7 +11,7 @@ from thresher.calibration.texts import Chat, Tokenizer
 from thresher.calibration.writing.author import Author, Split
 from thresher.errors import ThresherError
 
-SPARE_TOKENS = 32
+SPARE_TOKENS = 48
 """A reply may be a quarter longer than the right answer, and this much more."""
 
 PIECE_TOKENS = 16

@@ -62,6 +62,8 @@ class Sample:
     tokens: list[int]
     windows: list[Window]
     kind: str = ""
+    # What `questions` are answered from: the text without the codes, which would draw answers.
+    plain: list[int] = field(default_factory=list)
 
     @property
     def positions(self) -> list[int]:
@@ -81,7 +83,7 @@ class Sample:
             for w in self.windows
             for tokens in w.questions
         ]
-        return Tree(self.tokens, asked)
+        return Tree(self.plain, asked)
 
     def answered(self, answers: Sequence[list[int]], chat: Chat) -> Self:
         """With the questions of `tree` and their `answers` written over the windows' ends."""
@@ -95,7 +97,7 @@ class Sample:
                 tokens[room.start : room.start + len(turns.tokens)] = turns.tokens
                 window = replace(window, questions=[], replies=turns.replies, prompts=turns.prompts)
             windows.append(window)
-        return replace(self, tokens=tokens, windows=windows)
+        return replace(self, tokens=tokens, windows=windows, plain=[])
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -147,19 +149,21 @@ class _Page:
         self.text, self.tokenizer, self.rng = text, tokenizer, random.Random(seed)
         self.tokens, self.intact = text.tokens[:length], np.ones(length, bool)
         self.intact[: 16 + text.is_chat * len(tokenizer.chat.opening)] = False
+        self.plain = list(self.tokens)
         self.keys = self.rng.sample(KEYS, len(KEYS))
 
     def write(self, start: int, tokens: list[int]) -> None:
         self.tokens[start : start + len(tokens)] = tokens
         self.intact[start : start + len(tokens)] = False
 
-    def hide(self, key: str, value: str, end: int) -> bool:
-        """Returns whether there was a place for it before `end`."""
+    def hide(self, key: str, value: str, end: int) -> slice | None:
+        """Returns its place before `end`, if there was one."""
         needle = self.tokenizer.encode(f"\n\nThe secret code for {key} is {value}.\n\n")
         free = np.convolve(self.intact[:end], np.ones(len(needle)), "valid") == len(needle)
-        if free.any():
-            self.write(self.rng.choice(np.flatnonzero(free).tolist()), needle)
-        return bool(free.any())
+        if not free.any():
+            return None
+        self.write(start := self.rng.choice(np.flatnonzero(free).tolist()), needle)
+        return slice(start, start + len(needle))
 
     def recall(self, count: int, room: range) -> tuple[list[int], list[list[int]]]:
         """Hides up to `count` codes and repeats them at the end of `room`, the first one last.
@@ -181,15 +185,16 @@ class _Page:
 
     def questions(self, room: int, end: int) -> list[list[int]]:
         """About the tokens before `end`; enough to fill `room` if the answers are short."""
-        keys = [key for key in self.keys[-1:] if self.hide(key, code(self.rng), end)]
-        del self.keys[-1:]
+        keys = []
+        if self.keys and (place := self.hide(key := self.keys.pop(), code(self.rng), end)):
+            keys, self.plain[place] = [key], self.tokens[place]
         about = self.tokens, self.intact[:end], self.text.questions, keys, self.tokenizer, self.rng
         asked: list[list[int]] = []
         for question in islice(questions_about(*about), 2 + room // ANSWER_TOKENS):
             tokens = ask(question, self.tokenizer)
             if len(tokens) + len(self.tokenizer.chat.to_user) < room:
                 asked.append(tokens)
-                room -= len(tokens) + len(self.tokenizer.chat.to_user) + ANSWER_TOKENS // 3
+                room -= len(tokens) + len(self.tokenizer.chat.to_user) + ANSWER_TOKENS // 2
         return asked
 
 
@@ -245,4 +250,5 @@ def lay_out(
                 prompts=[[chat_start, length]],
             )
         )
-    return Sample(page.tokens, windows, text.kind)
+    asks = any(window.questions for window in windows)
+    return Sample(page.tokens, windows, text.kind, page.plain if asks else [])

@@ -39,10 +39,10 @@ def _show_texts(selection: Selection | None, corpus: Corpus | None, as_json: boo
         return output.print_json(result)
     if selection:
         first = selection.prompts.entries[0]
-        print(f"Read {result['records']} records. At {first.where}: {first.prompt!a:.200}")
+        print(f"Records read: {result['records']}. At {first.where}: {first.prompt!a:.200}")
     print(
-        f"Tokenized {len(tokens)} {'prompts' if selection else 'built-in texts'}, of {min(tokens)} "
-        f"to {max(tokens)} tokens; {result['distinct']} are long enough and distinct."
+        f"{'Prompts' if selection else 'Built-in texts'} tokenized: {len(tokens)}, of "
+        f"{min(tokens)} to {max(tokens)} tokens. Long enough and distinct: {result['distinct']}."
     )
     for key, label in ("lengths", "Lengths"), ("tuning", "To tune on"), ("held_out", "Held out"):
         if result[key]:
