@@ -68,8 +68,9 @@ def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
         assert answers[1] == answers[3] == expected
         prefill, decode = (skipped / seen for seen, skipped in map(server.tiles, Phase))
         assert decode == pytest.approx(predicted["decode_sparsity"], abs=0.07)
-        # Calibration also ends a chunk at 1,024, whose last two blocks are 11% of all tiles.
-        assert 0 < prefill - predicted["prefill_sparsity"] < 0.11
+        # Calibration also ends a chunk at 1,024, whose last two blocks are 11% of all tiles,
+        # and stops a quarter short of each length, where decode and the questions begin.
+        assert 0 < prefill - predicted["prefill_sparsity"] < 0.16
 
 
 def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):
