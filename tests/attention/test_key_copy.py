@@ -59,7 +59,7 @@ def test_a_calibration_keeps_its_screen(model_folder, calibration_file, tmp_path
     flags = f"--max-model-len 2048 --texts 2 --decode-tokens 32 --out {tmp_path / 'c.json'}"
     command = ["calibrate", str(model_folder), "--engine", "transformers", *flags.split()]
     assert main([*command, "--decode-screen", "INT4", "--rule", "blasst"]) == 1
-    assert "needs the screened rule" in capsys.readouterr().err
+    assert "needs the screened or sampled rule" in capsys.readouterr().err
     assert main([*command, "--decode-screen", "int4"]) == 0
     own, exact = checkpoint.load(tmp_path / "c.json"), checkpoint.load(calibration_file)
     assert (own.rule.decode_screen, exact.rule.decode_screen) == (

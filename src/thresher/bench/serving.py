@@ -50,13 +50,11 @@ def first_token_ms(server: Server, prompt: list[int]) -> float:
     return _ms(lambda: server.complete(prompt=prompt, max_tokens=1))
 
 
-def next_turn_ms(server: Server, text: list[int], new_tokens: int, turn: int) -> float:
-    """To the first token, when all but `new_tokens` are in the prefix cache."""
-    history = text[: -max(NEXT_TURNS)]
-    ask = partial(server.complete, max_tokens=1, cache_salt="history")
-    ask(prompt=history)
+def next_turn_ms(server: Server, text: list[int], new_tokens: int = 0, turn: int = 0) -> float:
+    """To the first token. A call without `new_tokens` puts the history in the prefix cache."""
     first = 1 + turn + new_tokens  # no two turns start alike
-    return _ms(lambda: ask(prompt=history + text[first : first + new_tokens]))
+    prompt = text[: -max(NEXT_TURNS)] + text[first : first + new_tokens]
+    return _ms(lambda: server.complete(prompt=prompt, max_tokens=1, cache_salt="history"))
 
 
 def mixed_ms(server: Server, texts: Texts, at_once: int) -> float:
@@ -96,6 +94,7 @@ class Case(NamedTuple):
     phase: Phase  # whose tiles are reported
     turns: int
     measure: Callable[[Server, int], float]  # of a server, in a turn
+    prepare: Callable[[Server], object] = lambda _: None
 
 
 def cases(texts: Texts, requests: int) -> list[Case]:
@@ -115,8 +114,13 @@ def cases(texts: Texts, requests: int) -> list[Case]:
         return Case(name, Phase.DECODE, 1, lambda server, _: output_token_ms(server, batch))
 
     def next_turn(tokens: int) -> Case:
-        name = f"next turn, {tokens} new"
-        return Case(name, Phase.PREFILL, 7, lambda s, turn: next_turn_ms(s, texts[0], tokens, turn))
+        return Case(
+            f"next turn, {tokens} new",
+            Phase.PREFILL,
+            7,
+            lambda server, turn: next_turn_ms(server, texts[0], tokens, turn),
+            lambda server: next_turn_ms(server, texts[0]),
+        )
 
     short = f"{SHORT_REQUESTS} x {SHORT_PROMPT} in, {SHORT_OUTPUT} out"
     mixed = f"mixed, {MIXED_REQUESTS} of up to {length} in, {MIXED_OUTPUT} out, {at_once} at once"
@@ -137,7 +141,9 @@ def bench_serving(
     """Both servers first answer one long request, untimed."""
     for server in (ours, stock):
         server.complete(prompt=texts[0], max_tokens=16)
-    for name, phase, turns, measure in cases(texts, requests):
+    for name, phase, turns, measure, prepare in cases(texts, requests):
+        for server in (ours, stock):
+            prepare(server)
         before = ours.tiles(phase)
         pairs = [(measure(ours, turn), measure(stock, turn)) for turn in track(range(turns), name)]
         seen, skipped = np.subtract(ours.tiles(phase), before).tolist()

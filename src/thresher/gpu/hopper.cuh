@@ -71,20 +71,12 @@ DEVICE void copy_box(u32 target, const TensorMap& map, u64& barrier, int column,
 }
 
 // Copies a run of bytes. Its ends lie on multiples of 16.
-template <int ONCE>
 DEVICE void copy_bytes(u32 target, const void* source, int bytes, u64& barrier) {
-  if (ONCE)
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
-        "[%1], %2, [%3], %4;" ::"r"(target),
-        "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(0x12F0000000000000ull)
-        : "memory");
-  else
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(target),
-        "l"(source), "r"(bytes), "r"(shared_address(&barrier))
-        : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
 }
 
 // The 16-byte piece `chunk` of a row in a swizzled tile of ROWS rows.

@@ -170,9 +170,8 @@ struct Stream {
     if (threadIdx.x % 32 == 0) barrier_expect(landed[stage], STAGE_BYTES);
     __syncwarp();
     if (threadIdx.x % 32 / BOXES == (u32)requested++ % WINDOW)
-      copy_bytes<HINT / 2>(
-          shared_address(buffers) + stage * STAGE_BYTES + threadIdx.x % BOXES * BOX_BYTES, source,
-          BOX_BYTES, landed[stage]);
+      copy_bytes(shared_address(buffers) + stage * STAGE_BYTES + threadIdx.x % BOXES * BOX_BYTES,
+                 source, BOX_BYTES, landed[stage]);
   }
 
   DEVICE void start() {
