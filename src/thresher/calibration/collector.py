@@ -38,10 +38,6 @@ class Tally:
     rows: int = 0
 
 
-def _first_request(batch: RaggedBatch) -> RaggedBatch:
-    return RaggedBatch(batch.page_table[:1], batch.cu_seqlens_q[:2], batch.kv_lens[:1])
-
-
 class Collector:
     def __init__(self) -> None:
         # During a pass that collects: one rule, with each query stride to tally prefill under.
@@ -116,18 +112,18 @@ class Collector:
                 1 if stride else group, 0
             )
 
-        def add_errors(stride: int | None, span: range, here: range, scores: Tensor) -> None:
-            """Of some queries in `span`. `scores` are of the work items in `here`."""
+        def judged(span: range, here: range) -> Tensor:
+            """The positions in `here` of those that are spread over `span`."""
             wanted = np.unique(np.linspace(span.start, span.stop - 1, ERROR_ROWS).astype(int))
-            positions = torch.tensor([p for p in wanted.tolist() if p in here], device=q.device)
-            if not len(positions):
-                return
-            height, own = BLOCK_ROWS if stride else 1, positions - segment.start
+            return torch.tensor([p for p in wanted.tolist() if p in here], device=q.device)
+
+        def add_errors(stride: int | None, positions: Tensor, scores: Tensor) -> None:
+            """`scores` are those of the work item of each query at `positions`."""
+            own = positions - segment.start
             norms = None if self._norms is None else self._norms[rows][own]
             queries = Queries(q[own], positions, k, v, softmax, self._gram(layer, q), norms)
-            scores = scores[items := (positions - here.start) // height]
             if stride:
-                drawn = draws_for(Phase.PREFILL, here.start + items * height, scores)
+                drawn = draws_for(Phase.PREFILL, positions - own % BLOCK_ROWS, scores)
                 error = queries.squared_errors(scores, drawn, rule.prefill_keys)
             elif not rule.decode_floor:
                 error = queries.sampling_variance(scores)
@@ -138,19 +134,22 @@ class Collector:
             tally = self._tallies[layer, window.length, stride]
             tally.error, tally.rows = tally.error + error.double(), tally.rows + len(own)
 
+        def decode_scores(positions: Tensor) -> Tensor:
+            return screen(q[positions - segment.start], segment.steps(positions), rule)[1]
+
         prefill, decode = range(segment.start, segment.middle), range(segment.middle, segment.end)
-        for variant in self.rules:
-            # Decode does not depend on the stride, so only the last variant screens it.
-            batch = segment.batch if variant is self.rules[-1] else _first_request(segment.batch)
-            (blocks, steps), stride = screen(q, batch, variant), variant.query_stride
-            if len(blocks):  # a lone prefill token is screened as a decode step, as in serving
-                count(stride, torch.tensor(prefill[::BLOCK_ROWS], device=q.device), blocks)
-                span = range(int(window.decode_start * MEASURED_FROM), window.decode_start)
-                add_errors(stride, span, prefill, blocks)
-        add_errors(None, range(window.decode_start, window.length), decode, steps[1:])
+        span = range(int(window.decode_start * MEASURED_FROM), window.decode_start)
+        # A lone prefill token is a decode step, as in serving.
+        for variant in self.rules if len(prefill) > 1 else ():
+            blocks, stride = screen(q, segment.prefill, variant)[0], variant.query_stride
+            count(stride, torch.tensor(prefill[::BLOCK_ROWS], device=q.device), blocks)
+            if len(positions := judged(span, prefill)):
+                add_errors(stride, positions, blocks[(positions - segment.start) // BLOCK_ROWS])
+        if len(positions := judged(range(window.decode_start, window.length), decode)):
+            add_errors(None, positions, decode_scores(positions))
         if segment.counted:
-            counted, batch = segment.counted
-            count(None, segment.start + counted, screen(q[counted], batch, rule)[1])
+            positions = segment.start + segment.counted[0]
+            count(None, positions, decode_scores(positions))
 
     def collected(self) -> list[dict[str, Any]]:
         """Hands over the tallies. `kept` and `error` are `[heads][thresholds]`."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from thresher.calibration.samples import Sample, Window
@@ -40,14 +41,17 @@ class Segment:
         return RaggedBatch(table, self.pages.new_tensor(starts), self.pages.new_tensor(kv_lens))
 
     @cached_property
-    def batch(self) -> RaggedBatch:
-        """The prefill as one request and each decode step as its own, all on the same pages."""
-        steps = range(self.middle + 1, self.end + 1)
-        return self._batch([self.middle - self.start] + [1] * len(steps), [self.middle, *steps])
+    def prefill(self) -> RaggedBatch:
+        return self._batch([self.middle - self.start], [self.middle])
+
+    def steps(self, positions: Tensor) -> RaggedBatch:
+        """Each of `positions` as a decode step of its own, all on the same pages."""
+        starts = torch.arange(len(positions) + 1, dtype=torch.int32, device=positions.device)
+        return RaggedBatch(self.pages.expand(len(positions), -1), starts, (positions + 1).int())
 
     @cached_property
     def calls(self) -> list[tuple[slice, RaggedBatch]]:
-        """As `batch`, but with each of the window's `prompts` as one request, as in serving.
+        """The prefill, each decode step and each of the window's `prompts` as a request.
 
         The rows count from `start`. Only the first call has the prefill before `middle`.
         """
@@ -72,8 +76,8 @@ class Segment:
         own = [p for p in self.window.counted_positions if self.start <= p < self.end]
         if not own:
             return None
-        rows = self.pages.new_tensor(own).long() - self.start
-        return rows, self._batch([1] * len(own), [position + 1 for position in own])
+        positions = self.pages.new_tensor(own).long()
+        return positions - self.start, self.steps(positions)
 
 
 def segments(sample: Sample, start: int, end: int, pages: Tensor) -> Iterator[Segment]:
