@@ -56,6 +56,8 @@ def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
     with Server(vllm.command("serve", model_folder, *flags), vllm.environment) as server:
         server.wait()
         assert "2 layers skip tiles" in server.log
+        (beyond,) = re.findall("beyond its calibration: (.*)", server.log)
+        assert beyond == "it was verified up to 2048 tokens, not 4096."
         short = tiny.tokens(100)
         expected = greedy(model_folder, short, 8)
         assert served_tokens(server, short) == expected
@@ -162,12 +164,13 @@ def test_the_keys_copy_follows_shared_and_reused_pages(
     document = json.loads(calibration_file.read_text())
     for band in document["bands"]:  # a cached prefix would cut prefill's blocks elsewhere
         band["prefill"]["sparsity"] = 0
-    exact, sketched = tmp_path / "exact.json", tmp_path / "int4.json"
+    document["verified_on"]["weights"] = "another model's"
+    exact, copied = tmp_path / "exact.json", tmp_path / "int4.json"
     exact.write_text(json.dumps(document))
     document["rule"]["decode_screen"] = "int4"
-    sketched.write_text(json.dumps(document))
+    copied.write_text(json.dumps(document))
     model = AutoModelForCausalLM.from_pretrained(model_folder)
-    stats, page_bytes = thresher.use_calibration(model, sketched), 2 * 32 * 2 * (2 * 64 * 4 + 36)
+    stats, page_bytes = thresher.use_calibration(model, copied), 2 * 32 * 2 * (2 * 64 * 4 + 36)
     flags = "--max_num_batched_tokens", 2048, "--max_model_len", 2048, "--enable-prefix-caching"
     flags = *vllm.server_flags(), *flags, "--kv_cache_memory_bytes", 128 * page_bytes
     command = vllm.command(
@@ -176,6 +179,7 @@ def test_the_keys_copy_follows_shared_and_reused_pages(
     with Server(command, vllm.environment) as server:
         server.wait()
         assert "KV cache size: 4,096 tokens" in server.log
+        assert re.search("beyond its calibration: .* another model's, not ", server.log)
         for seed in (0, 0, 1, 2, 0):
             prompt, before = tiny.tokens(1792, seed), server.tiles(Phase.DECODE)
             stats.reset()

@@ -1,6 +1,7 @@
 """A model's config.json, from a folder or the Hugging Face Hub, and its attention's shape."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -101,6 +102,18 @@ def load_config(model: str, revision: str | None = None) -> ModelConfig:
             f"{f'at the revision {revision} ' if revision else ''}({type(error).__name__})"
         ) from None
     return ModelConfig(model, read_json(Path(path)), Path(path).parent)
+
+
+def local_folder(model: str, revision: str | None) -> Path | None:
+    """Where the model's files lie on this machine, if they do. The Hub is not asked."""
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # no name on the Hub, such as a file's or a bucket's
+        if isinstance(path := try_to_load_from_cache(model, "config.json", revision=revision), str):
+            return Path(path).parent
+    return None
 
 
 def find_config(model: str, revision: str | None = None) -> ModelConfig:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -13,13 +14,14 @@ from thresher.attention import backends
 from thresher.attention.api import SparseAttention
 from thresher.attention.call import Spec
 from thresher.attention.thresholds import Calibrated, Skipping
+from thresher.calibration.coverage import not_verified, setup_of
 from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.memory import outside_pools
 from thresher.integrations.vllm.options import Options
 from thresher.integrations.vllm.serving import padding
 from thresher.integrations.vllm.serving.layer import Layer
-from thresher.models.config import ModelConfig
+from thresher.models.config import ModelConfig, local_folder
 from thresher.policy.checkpoint import Policy
 from thresher.policy.routing import MAX_DECODE_ROWS, Routing
 from thresher.policy.rule import SCREENED, DecodeScreen, Phase, Rule
@@ -98,6 +100,14 @@ class Worker:
             logger.warning(warning)
         if self.policy is not None:
             logger.info(self.summary())
+            for difference in self._not_verified(self.policy):
+                logger.warning("Thresher is beyond its calibration: %s.", difference)
+
+    def _not_verified(self, policy: Policy) -> list[str]:
+        model, cache = self.config.model_config, self.config.cache_config
+        loaded = replace(self.model, folder=local_folder(model.model, model.revision))
+        setup = setup_of(loaded, cache.cache_dtype, model.quantization)
+        return not_verified(policy, setup, model.max_model_len, lora=bool(self.config.lora_config))
 
     def _obstacle(self, name: str, module: Any) -> str | None:
         shape, layer, index = self.model.attention, module.impl.own, layer_index(name)
