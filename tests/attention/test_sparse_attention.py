@@ -20,7 +20,8 @@ from thresher.gpu.devices import is_hopper
 from thresher.policy import checkpoint, rule
 from thresher.policy.rule import Phase
 
-VERSION_1 = Path(__file__).parents[1] / "policy/version-1.json"
+TESTS = Path(__file__).parents[1]
+VERSION_1 = TESTS / "policy/version-1.json"
 SHAPE = {"num_q_heads": 2, "num_kv_heads": 1, "head_dim": 64, "dtype": torch.float16}
 LIMITS = {"page_size": 16, "max_requests": 4, "max_tokens": 520, "max_kv_len": 8192}
 
@@ -192,6 +193,34 @@ def test_written_tokens_reach_the_pages_and_the_key_copy():
     out, stats = run(attention, problem, key_copy=copy)
     assert oracles.row_error(out, expected) < 2e-3
     assert stats.sparsity > exact.sparsity - 0.1 > 0.2
+
+
+@pytest.mark.parametrize(
+    "lengths", [[(1, 2000), (1, 1500)], [(1100, 2000)]], ids=["decode", "prefill"]
+)
+def test_the_readme_s_example_runs_a_calibration(lengths):
+    """With the stored tiny model's shape and calibration in place of SmolLM3's."""
+    (code,) = re.findall(r"```python\n(.*?)```", (TESTS.parent / "README.md").read_text(), re.S)
+    code = code.replace("=16, num_kv_heads=4, head_dim=128", "=4, num_kv_heads=2, head_dim=64")
+    code = code.replace('"cuda"', repr(DEVICE))
+    code = code.replace('"smollm3.json"', repr(str(TESTS / "policy/version-2.json")))
+    problem = problem_of(lengths, num_q_heads=4, num_kv_heads=2, dtype=torch.bfloat16)
+    q, k_pages, v_pages, table, starts, kv_lens = problem.tensors
+    expected = oracles.dense(problem)
+    places = [problem.kv.places(row, n) for row, (_, n) in zip(table, lengths, strict=True)]
+    slots = [
+        (page * 16 + row)[-new:] for (page, row), (new, _) in zip(places, lengths, strict=True)
+    ]
+    at = (slots := torch.cat(slots).long()) // 16, slots % 16
+    new = q, k_pages[at], v_pages[at]
+    k_pages[at] = v_pages[at] = 0
+    names = {"thresher": sys.modules["thresher"], "torch": torch, "new_tokens": lambda _: new}
+    names |= {"page_table": table, "cu_seqlens_q": starts, "kv_lens": kv_lens, "slots": slots}
+    exec(code, names := names | {"caches": [(k_pages, v_pages)], "max_q_len": lengths[0][0]})
+    assert len(code.splitlines()) == 10
+    assert oracles.row_error(names["out"], expected) < 0.1
+    names["attention"].run(0, q, k_pages, v_pages, stats=(stats := TileStats()))
+    assert stats.sparsity > 0.2
 
 
 def test_a_new_rule_is_one_file_and_one_line(monkeypatch):
