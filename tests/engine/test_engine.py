@@ -52,12 +52,17 @@ def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
     assert predicted["prefill_sparsity"] > 0.2
     assert_same_curves(out, sampled_file)
 
+    document = json.loads(out.read_text())
+    own, document["verified_on"]["weights"] = document["verified_on"]["weights"], "0123"
+    out.write_text(json.dumps(document))
     flags = "--calibration", out, *vllm.server_flags(**ONE_CHUNK)
     with Server(vllm.command("serve", model_folder, *flags), vllm.environment) as server:
         server.wait()
         assert "2 layers skip tiles" in server.log
-        (beyond,) = re.findall("beyond its calibration: (.*)", server.log)
-        assert beyond == "it was verified up to 2048 tokens, not 4096."
+        assert re.findall("beyond its calibration: it was verified (.*)", server.log) == [
+            f"with weights with the fingerprint 0123, not {own}.",
+            "up to 2048 tokens, not 4096.",
+        ]
         short = tiny.tokens(100)
         expected = greedy(model_folder, short, 8)
         assert served_tokens(server, short) == expected
@@ -164,7 +169,6 @@ def test_the_keys_copy_follows_shared_and_reused_pages(
     document = json.loads(calibration_file.read_text())
     for band in document["bands"]:  # a cached prefix would cut prefill's blocks elsewhere
         band["prefill"]["sparsity"] = 0
-    document["verified_on"]["weights"] = "another model's"
     exact, copied = tmp_path / "exact.json", tmp_path / "int4.json"
     exact.write_text(json.dumps(document))
     document["rule"]["decode_screen"] = "int4"
@@ -179,7 +183,6 @@ def test_the_keys_copy_follows_shared_and_reused_pages(
     with Server(command, vllm.environment) as server:
         server.wait()
         assert "KV cache size: 4,096 tokens" in server.log
-        assert re.search("beyond its calibration: .* another model's, not ", server.log)
         for seed in (0, 0, 1, 2, 0):
             prompt, before = tiny.tokens(1792, seed), server.tiles(Phase.DECODE)
             stats.reset()
