@@ -1,5 +1,5 @@
 // Copies from a paged KV cache.
-// The compiler's command line defines HEAD_DIM, SOFTCAP and the sizes in launch.py.
+// The compiler's command line defines HEAD_DIM, SOFTCAP and the sizes in builds.py.
 #pragma once
 #include "gpu/hopper.cuh"
 #include "attention/plan.cuh"
@@ -52,6 +52,19 @@ DEVICE void stream_tiles(u32 buffers, Ring<STAGES>& ring, u32 turn, const Tensor
     copy_keys<KEYS>(buffers, ring, turn++, map, slot, head);
     slot = next;
   }
+}
+
+// The dots of a warpgroup's voters, which are in registers, with one tile in a buffer of KEYS keys.
+template <int KEYS>
+DEVICE void tile_dots(float (&dots)[TILE_KEYS / 2], u32* q, u32 tile) {
+  const u64 k = operand(tile);
+  pin(dots);
+  mma_begin();
+  FOR_UNROLLED (int i = 0; i < HEAD_DIM / 16; ++i)
+    mma<TILE_KEYS, 0>(dots, q + 4 * i, k + column_step(i, KEYS), i > 0);
+  mma_commit();
+  mma_wait<0>();
+  pin(dots);
 }
 
 // A request's last box may reach into slots that hold NaN, and 0 * NaN is NaN. This zeroes the

@@ -65,14 +65,8 @@ DEVICE void score_entries(const Params& p, Control& control, u32 buffers, u32 tu
     control.k.wait_full(turn);
     float sums[STEP_ENTRIES];
     FOR_UNROLLED (int half = 0; half < 2; ++half) {
-      const u64 k = operand(buffers + turn % K_STAGES * STEP_BYTES + half * TILE_KEYS * ROW_BYTES);
-      pin(dots);
-      mma_begin();
-      FOR_UNROLLED (int i = 0; i < HEAD_DIM / 16; ++i)
-        mma<TILE_KEYS, 0>(dots, q + 4 * i, k + column_step(i, STEP_KEYS), i > 0);
-      mma_commit();
-      mma_wait<0>();
-      pin(dots);
+      tile_dots<STEP_KEYS>(dots, q,
+                           buffers + turn % K_STAGES * STEP_BYTES + half * TILE_KEYS * ROW_BYTES);
       if (half) control.k.release(turn);
       FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2; ++i) {
         const float dot = SOFTCAP ? tanh_fast(dots[i] * p.scale) : dots[i];
