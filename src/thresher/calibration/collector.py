@@ -134,9 +134,6 @@ class Collector:
             tally = self._tallies[layer, window.length, stride]
             tally.error, tally.rows = tally.error + error.double(), tally.rows + len(own)
 
-        def decode_scores(positions: Tensor) -> Tensor:
-            return screen(q[positions - segment.start], segment.steps(positions), rule)[1]
-
         prefill, decode = range(segment.start, segment.middle), range(segment.middle, segment.end)
         span = range(int(window.decode_start * MEASURED_FROM), window.decode_start)
         # A lone prefill token is a decode step, as in serving.
@@ -146,10 +143,11 @@ class Collector:
             if len(positions := judged(span, prefill)):
                 add_errors(stride, positions, blocks[(positions - segment.start) // BLOCK_ROWS])
         if len(positions := judged(range(window.decode_start, window.length), decode)):
-            add_errors(None, positions, decode_scores(positions))
+            scores = screen(q[positions - segment.start], segment.steps(positions), rule)[1]
+            add_errors(None, positions, scores)
         if segment.counted:
-            positions = segment.start + segment.counted[0]
-            count(None, positions, decode_scores(positions))
+            counted, batch = segment.counted
+            count(None, segment.start + counted, screen(q[counted], batch, rule)[1])
 
     def collected(self) -> list[dict[str, Any]]:
         """Hands over the tallies. `kept` and `error` are `[heads][thresholds]`."""
