@@ -92,7 +92,7 @@ def _index_bytes(head_dim: int) -> int:
 
 def _key_copy_bytes(scenario: Scenario, attention: Attention) -> int:
     """What a token adds to a page's padding, once the size of a page is chosen."""
-    if not scenario.copies_keys:
+    if not (scenario.rule and scenario.rule.copies_keys):
         return 0
     return attention.num_kv_heads * key_copy_bytes(attention.head_dim)
 

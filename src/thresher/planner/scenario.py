@@ -21,6 +21,7 @@ from thresher.planner.releases import SECOND_RUNNER_DRAFTS, Change, Release
 from thresher.planner.settings import DTYPE_BYTES, LONGEST, EngineSettings
 from thresher.planner.speculation import Draft
 from thresher.policy.checkpoint import Policy
+from thresher.policy.rule import DecodeScreen, Rule
 
 _SECOND_RUNNER_MOE = ("deepseek_v2", "granitemoe", "qwen2_moe")
 _SYNCHRONOUS_DRAFTS = ("ngram", "suffix", "draft_model", "medusa", "mlp_speculator")
@@ -70,10 +71,11 @@ class Scenario:
         return self.policy is not None
 
     @property
-    def copies_keys(self) -> bool:
-        """Whether pages also hold the key copy, which the server keeps only where it can."""
-        cannot = self.kv_dtype.startswith("fp8") or self.settings.kv_offloading_size
-        return self.policy is not None and self.policy.rule.copies_keys and not cannot
+    def rule(self) -> Rule | None:
+        """As the server runs it: with a key copy only where it can keep one."""
+        no_copy = self.kv_dtype.startswith("fp8") or self.settings.kv_offloading_size
+        screen = DecodeScreen.EXACT if no_copy else None
+        return self.policy.rule.with_settings(decode_screen=screen) if self.policy else None
 
     def _gpu_is(self, pattern: str) -> bool:
         return bool(self.gpu and re.search(rf"\b({pattern})\b", self.gpu.name))

@@ -12,7 +12,7 @@ _MULTIPROCESSORS = 132, 24, 192
 
 
 def workspace(scenario: Scenario) -> Estimate:
-    policy = scenario.policy
+    rule = scenario.rule
     layers = [
         layer
         for layer, *_ in scenario.layers
@@ -20,14 +20,13 @@ def workspace(scenario: Scenario) -> Estimate:
         and not layer.window
         and layer.head_dim in HOPPER_DECODE_CTAS
     ]
-    if not (policy and layers and scenario.dtype_bytes == 2 and scenario.kv_dtype in _KV_DTYPES):
+    if not (rule and layers and scenario.dtype_bytes == 2 and scenario.kv_dtype in _KV_DTYPES):
         return Estimate.exactly(0)
     shape = layers[0].num_q_heads, layers[0].num_kv_heads, layers[0].head_dim
     batch = scenario.batch_requests, scenario.batch_tokens, scenario.max_len
     capacity = engine_capacity(shape, *batch)
     routing = Routing.for_engine(capacity.num_q_heads, capacity.group, scenario.draft_tokens)
     hopper = scenario.hopper and not scenario.kv_dtype.startswith("fp8")
-    rule = policy.rule.with_settings(decode_screen=None if scenario.copies_keys else "exact")
     return Estimate(
         *(Sizes(capacity, rule, routing, count, hopper).nbytes for count in _MULTIPROCESSORS)
     )
