@@ -20,7 +20,8 @@ class Installation:
 
     def __init__(self, root, version, plugin_metadata):
         self.version, self.python = version, str(root / "venv/bin/python")
-        paths = root / f"vllm-{version}", Path(__file__).parent, plugin_metadata
+        here = Path(__file__).parent  # the environment may have been made from another checkout
+        paths = root / f"vllm-{version}", here, plugin_metadata, here.parents[1] / "src"
         self.environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | {
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "HF_HUB_OFFLINE": "1",
