@@ -1,5 +1,6 @@
 """`thresher calibrate`"""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,17 +8,21 @@ from typing import Annotated, Any
 import typer
 
 from thresher.calibration.corpus import CHAT_TOKENS, Corpus, build_corpus
+from thresher.calibration.forecast import Timed, forecasts
 from thresher.calibration.resume import Resuming, progress_file
 from thresher.calibration.selection import Selection, select
 from thresher.cli import engines, options, ours, output, prompts
 from thresher.cli.options import Dtype
-from thresher.errors import ThresherError
+from thresher.errors import ThresherError, first_line
 from thresher.files import check_writable, write_json, write_text
 from thresher.models.config import load_config
 from thresher.policy import checkpoint
+from thresher.policy.checkpoint import Policy
 from thresher.policy.provenance import Provenance
 from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
 from thresher.policy.rule import RULES, default_rule, find_rule
+from thresher.policy.speed import Speed
+from thresher.report import table
 
 CPU_CHAT_TOKENS = 192
 """Fewer questions than on a GPU, since each token of an answer is a decode step to replay."""
@@ -47,6 +52,31 @@ def _show_texts(selection: Selection | None, corpus: Corpus | None, as_json: boo
     for key, label in ("lengths", "Lengths"), ("tuning", "To tune on"), ("held_out", "Held out"):
         if result[key]:
             print(f"{label}: {', '.join(map(str, result[key]))} tokens")
+
+
+def _expected_speed(engine: object, policy: Policy, corpus: Corpus) -> Speed | None:
+    """As much of it as could be measured."""
+    if not isinstance(engine, Timed):
+        output.note("The speed-up is predicted only with --engine vllm.")
+        return None
+    output.note("Timing the model with and without skipping.")
+    texts, speed = [sample.tokens for sample in corpus.held_out if sample.positions], None
+    try:
+        for better in forecasts(engine, policy, texts, corpus.lengths):
+            speed = better
+    except Exception as error:  # whatever the engine raises, the calibration stands
+        output.note(f"Timing stopped early: {first_line(error)}")
+    return speed
+
+
+def _print(model: str, policy: Policy, record: Record) -> None:
+    print(f"{model}, {record.goal}, {policy.rule}, on held-out text:")
+    output.print_quality(record.quality)
+    for line in record.notes:
+        print(line)
+    if speed := record.speed:
+        print(f"Expected speed-up over stock vLLM on {speed.device}:")
+        output.print_table(*table.speed_table(speed))
 
 
 def command(
@@ -84,6 +114,9 @@ def command(
         typer.Option(
             help="Queries to a voter: 16 or 32; if screened, 8 or 16. Default: the faster."
         ),
+    ] = None,
+    predict: Annotated[
+        bool | None, typer.Option(help="Time what a server will gain. Default: on a GPU.")
     ] = None,
     dtype: options.DtypeFlag = Dtype.AUTO,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -146,6 +179,12 @@ def command(
     from thresher.calibration.calibrate import calibrate
     from thresher.report.page import calibration_page
 
+    def store(policy: Policy) -> None:
+        write_json(out, policy.to_json())
+        progress.unlink(missing_ok=True)
+        if config_path:
+            checkpoint.store(config_path, policy)
+
     with choice.start(corpus.lengths[-1]) as started:
         setup = choice.setup()
         source = prompts_file.resolve().name if prompts_file else "built-in"
@@ -163,13 +202,15 @@ def command(
                 rounds=3 if gpu else 2,
                 track=output.track,
             )
-    write_json(out, policy.to_json())
-    progress.unlink(missing_ok=True)
-    if config_path:
-        checkpoint.store(config_path, policy)
-    write_text(page, calibration_page(policy))
+        store(policy)
+        result = policy.record or record
+        if gpu if predict is None else predict:
+            result = replace(result, speed=_expected_speed(started, policy, corpus))
+            store(policy := replace(policy, record=result))
+        write_text(page, calibration_page(policy))
 
-    result = policy.record or record
+    own = "--calibration", str(out), "--max-model-len", str(corpus.lengths[-1])
+    serve = shlex.join(["thresher", "serve", model, *own])
     if as_json:
         fields = {key: result.to_json()[key] for key in ("model", "goal", "notes")}
         quality = [row.to_json() for row in result.quality]
@@ -180,11 +221,11 @@ def command(
                 "rule": rule.name,
                 **fields,
                 "quality": quality,
+                "expected_speed": result.speed and result.speed.to_json(),
+                "serve": serve,
             }
         )
         return
-    print(f"{model}, {goal}, {policy.rule}, on held-out text:")
-    output.print_quality(result.quality)
-    for line in result.notes:
-        print(line)
+    _print(model, policy, result)
     print(f"Wrote {out} and {page}" + (f", and updated {config_path}" if config_path else ""))
+    print(f"Serve it with: {serve}")

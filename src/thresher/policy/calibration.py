@@ -167,7 +167,9 @@ class Calibration:
         """Another point of the stored curves. Its quality is estimated, not verified."""
         if goal == self.record.goal:
             return self
-        moved = replace(self, record=replace(self.record, goal=goal, quality=(), notes=()))
+        moved = replace(
+            self, record=replace(self.record, goal=goal, quality=(), notes=(), speed=None)
+        )
         if goal.max_kl is None:
             return moved.at_sparsity(goal.target_sparse_ratio or 0.0)
         aim = KL_AIM * goal.max_kl
@@ -179,7 +181,7 @@ class Calibration:
         """The same thresholds, with a quality that is no longer verified."""
         if (rule := self.rule.with_settings(decode_screen=screen)) == self.rule:
             return self
-        return replace(self, rule=rule, record=replace(self.record, quality=()))
+        return replace(self, rule=rule, record=replace(self.record, quality=(), speed=None))
 
     def __str__(self) -> str:
         state = "verified" if self.record.quality else "read off the stored curve"

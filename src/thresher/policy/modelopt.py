@@ -118,7 +118,7 @@ class ScaleFactors:
             )
         if not any(fit.b for fit in self.fits.values()):
             raise ThresherError("this calibration has fixed scale factors, so no other target")
-        record = self.record and replace(self.record, goal=goal, quality=(), notes=())
+        record = self.record and replace(self.record, goal=goal, quality=(), notes=(), speed=None)
         targets = dict.fromkeys(self.fits, goal.target_sparse_ratio)
         # a * exp(0) would still skip, and nobody means that by a ratio of 0.
         fits = self.fits if goal.target_sparse_ratio else {}

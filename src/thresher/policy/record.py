@@ -9,6 +9,7 @@ import msgspec
 from thresher import __version__
 from thresher.errors import ThresherError
 from thresher.policy.provenance import Provenance
+from thresher.policy.speed import Speed
 from thresher.validation import Amount, Count, Tally, convert
 
 FORMAT, VERSION = "thresher-calibration", 2
@@ -111,6 +112,7 @@ class _Stored(msgspec.Struct):
     trials: tuple[Quality, ...]
     notes: tuple[str, ...]
     verified_on: dict[str, Any] | None = None
+    expected_speed: Speed | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,7 @@ class Record:
     trials: tuple[Quality, ...] = ()
     notes: tuple[str, ...] = ()
     provenance: Provenance | None = None
+    speed: Speed | None = None
 
     def check(self, shape: AttentionShape) -> None:
         if shape != self.shape:
@@ -133,6 +136,7 @@ class Record:
             )
 
     def to_json(self) -> dict[str, Any]:
+        optional = {"verified_on": self.provenance, "expected_speed": self.speed}
         return {
             "format": FORMAT,
             "version": 1,  # a rule that needs a later one says so
@@ -142,7 +146,7 @@ class Record:
             "quality": [row.to_json() for row in self.quality],
             "notes": list(self.notes),
             "trials": [row.to_json() for row in self.trials],
-        } | ({"verified_on": self.provenance.to_json()} if self.provenance else {})
+        } | {name: part.to_json() for name, part in optional.items() if part}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
@@ -154,5 +158,5 @@ class Record:
         stored = convert(document, _Stored)
         name = convert(document["model"], _Name).name
         provenance = Provenance.from_json(stored.verified_on) if stored.verified_on else None
-        rows = stored.quality, stored.trials
-        return cls(name, stored.model, stored.goal, *rows, stored.notes, provenance)
+        rows = stored.quality, stored.trials, stored.notes
+        return cls(name, stored.model, stored.goal, *rows, provenance, stored.expected_speed)

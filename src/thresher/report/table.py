@@ -5,6 +5,7 @@ from typing import Any
 
 from thresher.calibration.evaluate import Evaluation
 from thresher.policy.record import Quality
+from thresher.policy.speed import Speed
 
 HEADERS = (
     "\ntokens",
@@ -55,6 +56,18 @@ def cells(row: Quality) -> list[str]:
         f"{row.perplexity:.2f} / {row.dense_perplexity:.2f}",
         recall_cell(row.recall, row.dense_recall, row.questions),
     ]
+
+
+def speed_table(speed: Speed) -> tuple[list[str], list[list[str]]]:
+    """Headers and rows. A batch that the cache did not hold has a dash."""
+    output = {(gain.length, gain.requests): gain for gain in speed.output_token}
+    counts = sorted({requests for _, requests in output})
+    headers = [f"output token,\n{n} request{'s' * (n > 1)}" for n in counts]
+    rows = [
+        [str(gain.length), str(gain), *(str(output.get((gain.length, n), "-")) for n in counts)]
+        for gain in speed.first_token
+    ]
+    return ["\ntokens", "first\ntoken", *headers], rows
 
 
 def _kl(figures: dict[str, Any], name: str) -> str:

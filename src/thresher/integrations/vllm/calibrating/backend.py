@@ -22,7 +22,10 @@ class CalibratingBuilder(ThresherBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Any:
         if not self.worker.recorder.active:
-            return super().build(common_prefix_len, common_attn_metadata, fast_build)
+            metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+            if rehearsal := self.worker.rehearsal:
+                metadata.decoded = rehearsal.note_batch(self, common_attn_metadata)
+            return metadata
         metadata = DenseBuilder.build(self, common_prefix_len, common_attn_metadata, fast_build)
         batch = batch_of(common_attn_metadata)
         (request,) = batch.requests()
@@ -48,6 +51,10 @@ class CalibratingImpl(ThresherImpl):
         **kwargs: Any,
     ) -> Tensor:
         own, worker, pages = self.own, self.worker, getattr(attn_metadata, "recorded_pages", None)
+        if rehearsal := worker.rehearsal:
+            if layer in rehearsal.muted:
+                return output.zero_()
+            rehearsal.note_layer(layer, query, getattr(attn_metadata, "decoded", ()))
         if pages is not None and own.obstacle is None:
             start, end = worker.chunk
             q, kv = own.inputs(layer, query[: end - start], kv_cache, output.dtype)

@@ -10,6 +10,7 @@ from thresher.calibration.engine import Extras
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.samples import Sample
 from thresher.integrations.vllm import compat
+from thresher.integrations.vllm.calibrating.rehearsal import Rehearsal
 from thresher.integrations.vllm.serving.worker import Worker
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
@@ -26,6 +27,7 @@ class CalibratingWorker(Worker):
         super().__init__(vllm_config)
         self.recorder = Recorder(self.options.decode_screen or DecodeScreen.EXACT)
         self.chunk = (0, 0)  # the positions being run while the recorder is active
+        self.rehearsal: Rehearsal | None = None  # while the engine is timed as a server
 
     def _first_policy(self) -> None:
         return None
@@ -36,13 +38,25 @@ class CalibratingWorker(Worker):
 
     def _routing_for(self, spec: Spec, policy: Policy) -> Routing:
         """Quality is measured wherever the policy skips, whether or not that is faster."""
+        if self.rehearsal:
+            return super()._routing_for(spec, policy)
         routing = Routing.for_decode(spec.capacity.group, compat.draft_tokens(self.config))
         return routing.where_it_pays(policy, BreakEven(0, 0), spec.capacity.max_kv_len)
 
     # The methods below are called by name from the front end, with plain data both ways.
 
     def use_document(self, document: dict[str, Any] | None) -> None:
+        self.rehearsal = None
         self.use(_policy(document))
+
+    def serve_document(self, document: dict[str, Any] | None) -> str:
+        """Returns the device's name."""
+        self.rehearsal = Rehearsal(self.config, self.device)
+        self.use(_policy(document))
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+
+    def rehearse(self, method: str, *args: Any) -> Any:
+        return getattr(self.rehearsal, method)(*args)
 
     def watch(self, model: torch.nn.Module) -> None:
         """Shows the recorder each layer's residual stream and the logits it wants."""
@@ -60,7 +74,12 @@ class CalibratingWorker(Worker):
                 if len(rows) and (logits := module.compute_logits(hidden[rows])) is not None:
                     self.recorder.record(logits)
 
+        def note(*call: Any) -> None:
+            if self.rehearsal:
+                self.rehearsal.note_model(*call)
+
         model.register_forward_hook(record)
+        model.register_forward_pre_hook(note, with_kwargs=True)
 
     def _attention_modules(self, model: torch.nn.Module) -> list[tuple[int, Any, Any]]:
         """Each of our layers' index, its decoder layer and the module with its projections."""
