@@ -18,7 +18,7 @@ from thresher.integrations.vllm.options import VARIABLE
 from thresher.policy import checkpoint
 from thresher.policy.rule import default_rule
 
-QUICK = "--max_model_len", "1K", "--texts", 2, "--decode-tokens", 32, "--engine", "transformers"
+QUICK = "--max_model_len 1K --texts 2 --decode-tokens 32 --engine transformers --no-sweep".split()  # noqa: SIM905
 
 
 @pytest.fixture
@@ -247,6 +247,36 @@ def test_the_report_loads_nothing_and_keeps_names_as_text(thresher, calibration_
     assert "&lt;script&gt;x" in page
     assert "<script" not in page
     assert page.count("src=") == page.count('src="data:image/svg+xml') == 3
+
+
+def test_the_report_leads_with_the_verdict_and_spans_budgets(thresher, model_folder, tmp_path):
+    flags = "--max-model-len", 2048, "--max-kl", 0.001, "--sweep", "--out", "a.json"
+    thresher("calibrate", model_folder, *QUICK, *flags)
+    record = checkpoint.load(tmp_path / "a.json").record
+    tight, *_, loose = sorted((r.prefill_sparsity, r.kl) for r in record.trials if r.length == 2048)
+    chosen = record.quality[-1]
+    assert 5 * tight[1] < loose[1] > 0.001
+    assert tight[0] < chosen.prefill_sparsity < loose[0]
+
+    document = json.loads((tmp_path / "a.json").read_text())
+    gain = {"length": 2048, "requests": 1, "ms": 10, "dense_ms": 15, "error": 0.03}
+    batch = gain | {"requests": 8, "ms": 6}
+    speed = {"device": "<b>", "texts": 2, "first_token": [gain], "output_token": [gain, batch]}
+    (tmp_path / "a.json").write_text(json.dumps(document | {"expected_speed": speed}))
+    page = (tmp_path / thresher("report", "a.json", "--json")["report"]).read_text()
+    in_order = (
+        "Verified for KL at most 0.001, up to 2048 tokens",
+        "On &lt;b&gt; at 2048 tokens, expect 1.50x ± 0.03 for the first token, and 2.50x",
+        record.provenance.setup.weights,
+        f"{chosen.prefill_kl:.4f} ± {chosen.errors['prefill_kl']:.4f}",
+    )
+    assert list(in_order) == sorted(in_order, key=page.index)
+
+
+@pytest.mark.parametrize("flags", [("--decode-tokens", 0), ("--target-sparse-ratio", 0)])
+def test_a_sweep_changes_nothing_but_the_trials(flags, thresher, model_folder):
+    flags = "calibrate", model_folder, *QUICK, *flags, "--texts", 1, "--json"
+    assert thresher(*flags, "--sweep") == thresher(*flags)
 
 
 def test_serve_hands_vllm_its_flags_unchanged(

@@ -28,6 +28,9 @@ OUT_OF_REACH = 0.05
 REFERENCE_BYTES = 2 << 30
 """Host memory for dense's predictions on the tuning or the held-out texts, at 8 bytes a logit."""
 
+SWEEP, SWEPT_TEXTS = (1 / 4, 3, 9), 6
+"""Multiples of the tuned KL that show what other budgets give, and the most texts they take."""
+
 KIND_AIM = 0.9
 """The kind of text that suffers most is tuned for this share of a KL budget."""
 
@@ -104,11 +107,13 @@ def calibrate(
     fit_logspace: bool = False,
     strides: Sequence[int] = (),
     rounds: int = 3,
+    sweep: Sequence[float] = (),
     track: Track = untracked,
 ) -> Policy:
     """Meets `record.goal` with up to `rounds` of tuning, and returns the verified policy.
 
     Given query `strides`, under a KL budget it takes the fastest of them, and else the first.
+    Each multiple of the tuned KL in `sweep` is measured as one more trial.
     """
     strides = strides or ([rule.query_stride] if rule.strides else [])
     kept = _kept_logits(corpus)
@@ -143,6 +148,12 @@ def calibrate(
             search = _fastest(engine, rivals, corpus.tuning[:TIMED_TEXTS], track)
         elif np.abs(np.log(factors)).max() < 0.15:
             break
+    judged = [sample for sample in corpus.tuning if sample.positions]
+    swept = sorted(judged, key=lambda sample: -len(sample.windows))[:SWEPT_TEXTS]
+    for multiple in sweep:
+        with search.excursion():
+            search.scale_kl([multiple] * len(corpus.lengths))
+            trials += measure(swept, f"At {multiple:g} times the KL")
 
     engine.forget()
     for sample in track([s for s in corpus.held_out if s.positions], "Held-out text, dense"):

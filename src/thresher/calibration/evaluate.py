@@ -125,12 +125,7 @@ class _Side:
         marks = [prompt for of_task in self.marks.values() for prompt in of_task]
         replies = [reply for of_task in self.replies.values() for reply in of_task]
         quality = replace(quality, **recall_fields([pair for prompt in marks for pair in prompt]))
-        texts = [summarise([outcome])[0] for outcome in self.outcomes]
-        errors = {
-            f"{phase}_kl": standard_error([[getattr(text, f"{phase}_kl")] for text in texts])
-            for phase in Phase
-        }
-        errors |= {
+        errors = (quality.errors or {}) | {
             "answer_kl": standard_error(replies),
             "recall_difference": difference_error(marks),
         }

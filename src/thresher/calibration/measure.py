@@ -31,10 +31,6 @@ def standard_error(groups: Sequence[Sequence[float]]) -> float:
     return math.sqrt((deviations**2).sum() * len(sums) / max(len(sums) - 1, 1)) / float(sizes.sum())
 
 
-def _bound(means: Sequence[float]) -> float:
-    return mean(means) + standard_error([[value] for value in means])
-
-
 def figures_of(sample: Sample, reports: list[dict[str, Any]]) -> dict[str, Floats]:
     """What was compared, by position in `sample`."""
     report = next(report for report in reports if "kl" in report)
@@ -96,13 +92,14 @@ def _quality(length: int, lists: dict[str, list[Any]]) -> Quality:
     kinds = {
         kind: mean([kl for k, kl in lists["kinds"] if k == kind]) for kind, _ in lists["kinds"]
     }
+    errors = {f"{phase}_kl": standard_error([[kl] for kl in lists[phase]]) for phase in Phase}
     row = Quality(
         length=length,
         texts=len(prefill),
         prefill_sparsity=prefill_sparsity,
         decode_sparsity=decode_sparsity,
         kl=max(mean(prefill), mean(decode)),
-        kl_bound=max(_bound(prefill), _bound(decode)),
+        kl_bound=max(mean(lists[phase]) + errors[f"{phase}_kl"] for phase in Phase),
         prefill_kl=mean(prefill),
         decode_kl=mean(decode),
         top1_agreement=mean(lists["agree"]),
@@ -110,6 +107,7 @@ def _quality(length: int, lists: dict[str, list[Any]]) -> Quality:
         dense_perplexity=math.exp(mean(lists["dense_nll"])),
         **recall_fields(lists["answers"]),
         kinds=kinds or None,
+        errors=errors,
     )
     return with_answers(row, lists["replies"])
 
@@ -118,11 +116,12 @@ def with_answers(row: Quality, by_text: Sequence[Sequence[float]]) -> Quality:
     """Adds the KL at each token of the model's own answers, which the budget covers too."""
     if not (tokens := [kl for text in by_text for kl in text]):
         return row
-    kl = mean(tokens)
+    kl, error = mean(tokens), standard_error(by_text)
     return replace(
         row,
         answer_kl=kl,
         answer_tokens=len(tokens),
         kl=max(row.kl, kl),
-        kl_bound=max(row.kl_bound, kl + standard_error(by_text)),
+        kl_bound=max(row.kl_bound, kl + error),
+        errors=(row.errors or {}) | {"answer_kl": error},
     )

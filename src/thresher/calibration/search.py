@@ -1,6 +1,7 @@
 """What differs between the rules when thresholds are searched for: how to start and to move."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
@@ -53,6 +54,15 @@ class CurveSearch:
         """Keeps what the present policy measured, for other budgets to be read off later."""
         pairs = zip(self.policy.bands, quality, strict=True)
         bands = tuple(replace(b, tried=(*b.tried, (b.error, row.kl))) for b, row in pairs)
+        self.policy = replace(self.policy, bands=bands)
+
+    @contextmanager
+    def excursion(self) -> Iterator[None]:
+        """Comes back to the present point, and keeps what was noted on the way."""
+        before = self.policy.bands
+        yield
+        pairs = zip(before, self.policy.bands, strict=True)
+        bands = tuple(replace(old, tried=new.tried) for old, new in pairs)
         self.policy = replace(self.policy, bands=bands)
 
     def scale_kl(self, factors: Sequence[float]) -> None:
@@ -120,6 +130,12 @@ class FitSearch:
 
     def note(self, quality: Sequence[Quality]) -> None:
         """ModelOpt's format has no place for a curve of KL."""
+
+    @contextmanager
+    def excursion(self) -> Iterator[None]:
+        before = self.policy
+        yield
+        self.policy = before
 
     def scale_kl(self, factors: Sequence[float]) -> None:
         """The length with the least room decides. KL doubles about every 10 points."""

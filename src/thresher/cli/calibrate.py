@@ -22,7 +22,7 @@ from thresher.policy.provenance import Provenance
 from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
 from thresher.policy.rule import RULES, default_rule, find_rule
 from thresher.policy.speed import Speed
-from thresher.report import table
+from thresher.report import table, verdict
 
 CPU_CHAT_TOKENS = 192
 """Fewer questions than on a GPU, since each token of an answer is a decode step to replay."""
@@ -77,6 +77,7 @@ def _print(model: str, policy: Policy, record: Record) -> None:
     if speed := record.speed:
         print(f"Expected speed-up over stock vLLM on {speed.device}:")
         output.print_table(*table.speed_table(speed))
+        print(verdict.gain(speed))
 
 
 def command(
@@ -115,6 +116,9 @@ def command(
             help="Queries to a voter: 16 or 32; if screened, 8 or 16. Default: the faster."
         ),
     ] = None,
+    sweep: Annotated[
+        bool, typer.Option(help="Also measure a tighter and two looser budgets, for the report.")
+    ] = True,
     predict: Annotated[
         bool | None, typer.Option(help="Time what a server will gain. Default: on a GPU.")
     ] = None,
@@ -176,7 +180,7 @@ def command(
     if corpus.lengths[-1] < max_len:
         output.note(f"The prompts reach {corpus.lengths[-1]} tokens, so calibration stops there.")
 
-    from thresher.calibration.calibrate import calibrate
+    from thresher.calibration.calibrate import SWEEP, calibrate
     from thresher.report.page import calibration_page
 
     def store(policy: Policy) -> None:
@@ -200,6 +204,7 @@ def command(
                 fit_logspace=fit_logspace,
                 strides=rule.strides if by_time else (),
                 rounds=3 if gpu else 2,
+                sweep=SWEEP if sweep else (),
                 track=output.track,
             )
         store(policy)

@@ -88,6 +88,11 @@ class Quality:
     answer_kl: Amount | None = None
     answer_tokens: Tally | None = None
     kinds: dict[str, Amount] | None = None
+    errors: dict[str, Amount] | None = None  # standard errors, by the name of the figure
+
+    def error(self, name: str) -> float:
+        """0 if it is not known."""
+        return (self.errors or {}).get(name, 0.0)
 
     @property
     def worst_kind_kl(self) -> float:
@@ -117,7 +122,7 @@ class _Stored(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Record:
-    """`quality` is from held-out text. `trials` are the settings tried on the tuning text."""
+    """`quality` is from held-out text. `trials` are settings measured on the tuning text."""
 
     model: str
     shape: AttentionShape

@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader
 
 from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
-from thresher.report import charts, table
+from thresher.report import charts, table, verdict
 
 
 def render(template: str, **values: object) -> str:
@@ -20,13 +20,14 @@ def image_source(svg: str) -> str:
 
 def calibration_page(policy: Policy) -> str:
     record, sections = policy.record, []
+    speed = record.speed if record else None
     if record and record.trials:
         caption = (
-            "Lines join the settings tried on the tuning text. Decode follows a sparse prefill."
+            "Each dot is a setting measured on the tuning text, with one standard error. Decode "
+            "follows a sparse prefill."
         )
-        sections.append(
-            ("Quality against sparsity", caption, charts.quality_against_sparsity(record))
-        )
+        chart = charts.quality_against_sparsity(record)
+        sections.append(("What other budgets would skip", caption, chart))
     if record and record.quality:
         sections.append(("By length", "On held-out text.", charts.by_length(record.quality)))
     if isinstance(policy, Calibration):
@@ -39,6 +40,11 @@ def calibration_page(policy: Policy) -> str:
         "calibration.html",
         policy=policy,
         record=record,
+        verdict=[verdict.quality(record), verdict.gain(speed)] if record else [],
+        provenance=verdict.provenance(record) if record else {},
+        speed=speed,
+        speed_table=speed and table.speed_table(speed),
+        speed_chart=speed and image_source(charts.speed_by_length(speed)),
         headers=table.HEADERS,
         rows=[table.cells(row) for row in record.quality] if record else [],
         charts=[(title, caption, image_source(svg)) for title, caption, svg in sections],

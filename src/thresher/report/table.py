@@ -37,6 +37,7 @@ GENERATION_HEADERS = (
     "",
 )
 
+KL_NAMES = "prefill_kl", "decode_kl", "answer_kl"
 OVER = "over budget"
 
 
@@ -44,14 +45,16 @@ def recall_cell(recall: float, dense_recall: float, questions: int) -> str:
     return f"{recall:.1%} / {dense_recall:.1%} of {questions}" if questions else "-"
 
 
+def kl_cell(kl: float | None, error: float) -> str:
+    return "-" if kl is None else f"{kl:.4f}" + (f" ± {error:.4f}" if error else "")
+
+
 def cells(row: Quality) -> list[str]:
     return [
         str(row.length),
         f"{row.prefill_sparsity:.1%}",
         f"{row.decode_sparsity:.1%}",
-        f"{row.prefill_kl:.4f}",
-        f"{row.decode_kl:.4f}",
-        "-" if row.answer_kl is None else f"{row.answer_kl:.4f}",
+        *(kl_cell(getattr(row, name), row.error(name)) for name in KL_NAMES),
         f"{row.top1_agreement:.1%}",
         f"{row.perplexity:.2f} / {row.dense_perplexity:.2f}",
         recall_cell(row.recall, row.dense_recall, row.questions),
@@ -71,8 +74,7 @@ def speed_table(speed: Speed) -> tuple[list[str], list[list[str]]]:
 
 
 def _kl(figures: dict[str, Any], name: str) -> str:
-    error = figures["errors"][name]
-    return f"{figures[name]:.4f}" + (f" ± {error:.4f}" if error else "")
+    return kl_cell(figures[name], figures["errors"][name])
 
 
 def _difference(figures: dict[str, Any]) -> str:
@@ -89,8 +91,7 @@ def _with_floor(result: Evaluation) -> Iterator[tuple[str, Evaluation]]:
 def length_rows(result: Evaluation, budget: float | None) -> Iterator[list[str]]:
     """Under HEADERS and one more column, for the mark."""
     for name, own in _with_floor(result):
-        row, figures = cells(own.quality), own.to_json()
-        row[3:5] = _kl(figures, "prefill_kl"), _kl(figures, "decode_kl")
+        row = cells(own.quality)
         yield [name, *row[1:], OVER * (own is result and "kl" in own.over(budget))]
 
 
