@@ -308,7 +308,6 @@ def test_serve_hands_vllm_its_flags_unchanged(
     )
     ((_, command, environment),) = started
     assert command[4 : 5 + len(flags)] == [str(model_folder), *flags]
-    assert "CUSTOM" in command
     assert json.loads(environment[VARIABLE])["max_kl"] == 0.02
 
 
@@ -392,7 +391,6 @@ def test_bench_charts_speed_against_kl(
         ("generate MODEL --calibration CALIBRATION", "--prompt"),
         ("generate MODEL --calibration CALIBRATION --prompt a --max-tokens 5000", "do not fit"),
         ("serve deeper --calibration CALIBRATION", "was made for"),
-        ("serve MODEL --calibration CALIBRATION --attention_backend FLASHINFER", "leave out"),
         ("serve MODEL --calibration CALIBRATION --max-kl 0", "positive number"),
         ("serve MODEL --calibration CALIBRATION --decode-screen int2", "--decode-screen"),
         ("calibrate MODEL --query-stride 4 --rule screened", "8 or 16"),

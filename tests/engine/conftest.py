@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from thresher.bench.server import Server
+from thresher.integrations.vllm import compat
+
 ENTRY_POINTS = """\
 [vllm.platform_plugins]
 cpu_vllm = cpu_vllm:platform
@@ -45,6 +48,11 @@ class Installation:
 
     def command(self, *arguments):
         return [self.python, "-m", "thresher", *map(str, arguments)]
+
+    def plain_server(self, model, *flags, **variables):
+        """`vllm serve`, with these variables."""
+        command = self.python, *compat.SERVE_COMMAND[1:], model, *flags
+        return Server(list(map(str, command)), self.environment | variables)
 
     def thresher(self, *arguments, **settings):
         """The JSON result of a command that starts an engine."""

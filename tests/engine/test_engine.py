@@ -1,11 +1,13 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from gpu import check_canary
 from transformers import AutoModelForCausalLM
 
 import thresher
@@ -55,8 +57,8 @@ def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
     document = json.loads(out.read_text())
     own, document["verified_on"]["weights"] = document["verified_on"]["weights"], "0123"
     out.write_text(json.dumps(document))
-    flags = "--calibration", out, *vllm.server_flags(**ONE_CHUNK)
-    with Server(vllm.command("serve", model_folder, *flags), vllm.environment) as server:
+    flags = *vllm.server_flags(**ONE_CHUNK), "--enable-prefix-caching"
+    with vllm.plain_server(model_folder, *flags, THRESHER=str(out)) as server:
         server.wait()
         assert "2 layers skip tiles" in server.log
         assert re.findall("beyond its calibration: it was verified (.*)", server.log) == [
@@ -78,6 +80,22 @@ def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
         # Calibration also ends a chunk at 1,024, whose last two blocks are 11% of all tiles,
         # and stops a quarter short of each length, where decode and the questions begin.
         assert 0 < prefill - predicted["prefill_sparsity"] < 0.16
+
+        counts = check_canary.Client(server.url).counts()
+        passed = sum(n for name, n in counts.items() if name.startswith("tokens_passed_through"))
+        assert counts["tokens_taken"] + passed == 3 * 107 + 2007 + 2017
+        assert counts["tokens_passed_through:short_context"] == passed >= 3 * 107
+        labels = f'engine="0",model_name="{model_folder}"'
+        for name in ("vllm:prompt_tokens_total", "thresher_tokens_taken_total"):
+            assert f"{name}{{{labels}}}" in server.get("/metrics")
+
+        tokens, _ = check_canary.check(server.url, prompt=prompts[0], rounding=1e-3)
+        assert tokens == greedy(model_folder, prompts[0], len(tokens))
+        with pytest.raises(HTTPError, match="400") as refusal:
+            server.complete(prompt=short, vllm_xargs={"thresher": "dens"})
+        assert b"vllm_xargs.thresher must be" in refusal.value.read()
+        with pytest.raises(HTTPError, match="400"):
+            server.post("/thresher", {"attention": "off"})
 
 
 def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):

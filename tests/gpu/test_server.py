@@ -22,6 +22,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from gpu import check_canary
 
 import thresher
 from thresher.bench.server import Server
@@ -163,6 +164,11 @@ def test_the_server_skips_what_was_predicted(crowded, calibration, tokenizer):
     predicted = row.prefill_sparsity, row.decode_sparsity
     print(f"served {skipped / seen}, predicted {predicted}")
     assert skipped / seen == pytest.approx(predicted, abs=0.02)
+
+
+def test_a_dense_request_equals_stock_under_graphs(crowded, crowded_stock):
+    crowded_stock.wait()
+    check_canary.check(crowded.url, crowded_stock.url, tokens=16000)
 
 
 def memory_after_waves(running, texts):
@@ -307,6 +313,8 @@ def test_other_models_give_transformers_log_probabilities(kind, layout, calibrat
         reply = running.complete(prompt=prompts, max_tokens=20, logprobs=0, return_token_ids=True)
         assert all(running.tiles(phase)[0] > 0 for phase in Phase)
         assert "could not prewarm" not in running.log
+        if kind == "llama":
+            check_canary.check(running.url, prompt=prompts[2])
     model.float().set_attn_implementation("eager")
     for prompt, choice in zip(prompts, reply["choices"], strict=True):
         logits = model(torch.tensor([prompt + choice["token_ids"][:-1]])).logits[0, -20:].detach()

@@ -76,8 +76,10 @@ def test_flash_attention_splits_only_batches_of_a_whole_graph_s_size(largest, re
 
 @pytest.mark.parametrize("path", ["/metrics", "/v1/models"])
 def test_the_metrics_page_gains_the_sum_over_ranks(path):
-    async def collective_rpc(*_, **__):
-        return [{"prefill": [10, 4], "decode": [6, 1]}, {"prefill": [10, 5], "decode": [6, 2]}]
+    async def call(method, *args, engine):
+        tokens = {"taken": 7 + engine, "unsupported": 0}
+        ranks = ([10, 4], [6, 1]), ([10, 5], [6, 2])
+        return [{"prefill": p, "decode": d, "tokens": tokens} for p, d in ranks]
 
     async def app(scope, receive, send):
         await send(
@@ -88,12 +90,21 @@ def test_the_metrics_page_gains_the_sum_over_ranks(path):
     async def send(message):
         sent.append(message)
 
-    state, sent = SimpleNamespace(engine_client=SimpleNamespace(collective_rpc=collective_rpc)), []
+    core = SimpleNamespace(
+        _call_utility_async=call, core_engines=[0, 1], engine_ranks_managed=[2, 3]
+    )
+    client = SimpleNamespace(
+        engine_core=core, model_config=SimpleNamespace(served_model_name='a"b')
+    )
+    state, sent = SimpleNamespace(engine_client=client), []
     scope = {"type": "http", "path": path, "headers": [], "app": SimpleNamespace(state=state)}
     asyncio.run(metrics.Middleware(app)(scope, None, send))
     if path == "/metrics":
         assert sent[0]["headers"] == []
-        assert b'thresher_tiles_seen_total{phase="prefill"} 20\n' in sent[1]["body"]
-        assert b'thresher_tiles_skipped_total{phase="decode"} 3\n' in sent[1]["body"]
+        page, labels = sent[1]["body"].decode(), 'engine="3",model_name="a\\"b"'
+        assert f'thresher_tiles_seen_total{{{labels},phase="prefill"}} 20\n' in page
+        assert f'thresher_tiles_skipped_total{{{labels},phase="decode"}} 3\n' in page
+        assert f"thresher_tokens_taken_total{{{labels}}} 8\n" in page
+        assert page.count("# TYPE thresher_tiles_seen_total") == 1
     else:
         assert sent[1]["body"] == b"a\n"

@@ -91,6 +91,9 @@ class Server:
 
     def tiles(self, phase: Phase) -> tuple[int, int]:
         """(seen, skipped) so far; zeros on a stock server."""
-        pattern = rf'thresher_tiles_\w+_total{{phase="{phase}"}} (\d+)'
-        seen, skipped = map(int, re.findall(pattern, self.get("/metrics")) or (0, 0))
+        page, pattern = self.get("/metrics"), r'thresher_tiles_{}_total{{.*phase="{}"}} (\d+)'
+        seen, skipped = (
+            sum(map(int, re.findall(pattern.format(name, phase), page)))
+            for name in ("seen", "skipped")
+        )
         return seen, skipped

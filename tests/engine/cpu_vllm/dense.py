@@ -51,7 +51,7 @@ class DenseBackend(AttentionBackend):
 
     @staticmethod
     def get_name():
-        return "CPU_ATTN"
+        return "FLASH_ATTN"
 
     @staticmethod
     def get_impl_cls():
@@ -74,8 +74,32 @@ class DenseBackend(AttentionBackend):
         return (1, 0, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)
 
 
+class HostBuilder(DenseBuilder):
+    """As FlashInfer's, it plans by the host's lengths and wants a key for each query."""
+
+    def _get_workspace_buffer(self):
+        return torch.empty(0)
+
+    def set_workspace_buffer(self, buffer):
+        self.workspace = buffer
+
+    def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
+        common = common_attn_metadata
+        assert torch.equal(common.seq_lens_cpu_upper_bound, common.seq_lens)
+        assert (common.seq_lens >= common.query_start_loc.diff()).all()
+        return super().build(common_prefix_len, common, fast_build)
+
+
 class HeadsFirstBackend(DenseBackend):
     """Stands in for FlashInfer with the other order in memory, where vLLM leaves it the choice."""
+
+    @staticmethod
+    def get_name():
+        return "FLASHINFER"
+
+    @staticmethod
+    def get_builder_cls():
+        return HostBuilder
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension=False):

@@ -16,6 +16,10 @@ from thresher.policy.rule import DecodeScreen
 from thresher.validation import convert, named
 
 VARIABLE = "THRESHER_OPTIONS"
+SWITCH = "THRESHER"
+"""For people: 1, or a calibration file. `VARIABLE` takes precedence over it."""
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -23,29 +27,28 @@ class Options:
     calibration: str | None = None  # by default, the one in the model's config
     max_kl: float | None = None
     target_sparse_ratio: float | None = None
-    dense_backend: str = "FLASH_ATTN"
+    dense_backend: str | None = None  # beneath `--attention-backend CUSTOM`
     calibrating: bool = False  # start with no calibration, and take orders from `VllmEngine`
     dsa: bool = False  # serve DeepSeek Sparse Attention, which needs no calibration
     decode_screen: DecodeScreen | None = None  # by default, the calibration's
 
     @staticmethod
     def are_set() -> bool:
-        return VARIABLE in os.environ
+        """Whether Thresher is on."""
+        return VARIABLE in os.environ or os.environ.get(SWITCH, "").lower() not in _OFF
 
     @staticmethod
     def current() -> "Options":
-        return _parsed(os.environ.get(VARIABLE, "{}"))
+        switch = os.environ.get(SWITCH, "")
+        if VARIABLE in os.environ or switch.lower() in _ON + _OFF:
+            return _parsed(os.environ.get(VARIABLE, "{}"))
+        return Options(switch)
 
     def environment(self) -> dict[str, str]:
-        """The variables that an engine needs. Ray's workers are sent only those it is told of."""
-
-        def extended(name: str, entry: str) -> str:
-            return ",".join(filter(None, (os.environ.get(name), entry)))
-
-        ray = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
-        variables = {VARIABLE: json.dumps(asdict(self)), ray: extended(ray, VARIABLE)}
+        """The variables that an engine needs."""
+        variables = {VARIABLE: json.dumps(asdict(self))} | sent_to_ray(VARIABLE)
         if "VLLM_PLUGINS" in os.environ:  # an allow-list
-            variables["VLLM_PLUGINS"] = extended("VLLM_PLUGINS", "thresher")
+            variables |= _listing("VLLM_PLUGINS", "thresher")
         return variables
 
     def policy(self, model: ModelConfig) -> Policy:
@@ -54,6 +57,16 @@ class Options:
         return checkpoint.for_model(
             model.name, model.document, model.attention, path, goal, self.decode_screen
         )
+
+
+def _listing(variable: str, entry: str) -> dict[str, str]:
+    entries = filter(None, (*os.environ.get(variable, "").split(","), entry))
+    return {variable: ",".join(dict.fromkeys(entries))}
+
+
+def sent_to_ray(variable: str) -> dict[str, str]:
+    """Ray's workers are sent only the variables that it is told of."""
+    return _listing("VLLM_RAY_EXTRA_ENV_VARS_TO_COPY", variable)
 
 
 @cache

@@ -1,29 +1,34 @@
 """The entry point that vLLM loads in every process."""
 
 import logging
+import os
 
-from thresher.integrations.vllm.options import Options
+from thresher.integrations.vllm.options import SWITCH, Options, sent_to_ray
 
-SERVING = f"{__package__}.serving.backend.ThresherBackend"
-CALIBRATING = f"{__package__}.calibrating.backend.CalibratingBackend"
+CUSTOM = f"{__package__}.custom.CustomBackend"
 
 
 def register() -> None:
-    """Offers `--attention-backend CUSTOM`, which changes nothing until someone passes it.
+    """Changes nothing unless a variable turns Thresher on, or `--attention-backend CUSTOM` does.
 
-    Another plugin keeps that slot unless one of our own commands started this engine. Only
-    `thresher serve` turns DSA on.
+    Another plugin keeps that slot, unless calibration started this engine.
     """
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     options = Options.current()
     if options.dsa:
-        from thresher.integrations.vllm.dsa import hooks
+        from thresher.integrations.vllm.dsa import hooks as dsa_hooks
 
-        return hooks.install()
+        return dsa_hooks.install()
+    if Options.are_set():
+        from thresher.integrations.vllm import hooks
+
+        hooks.install()
+        if SWITCH in os.environ:
+            os.environ.update(sent_to_ray(SWITCH))
     slot = AttentionBackendEnum.CUSTOM
-    if slot.is_overridden() and slot.get_path() not in (SERVING, CALIBRATING):
-        if not Options.are_set():
+    if slot.is_overridden() and slot.get_path() != CUSTOM:
+        if not options.calibrating:
             return
         logging.getLogger("vllm.thresher").warning("Thresher replaces %s", slot.get_path())
-    register_backend(slot, CALIBRATING if options.calibrating else SERVING)
+    register_backend(slot, CUSTOM)

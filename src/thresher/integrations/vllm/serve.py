@@ -4,9 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
-from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
-from thresher.integrations.vllm.options import Options
+from thresher.integrations.vllm.options import SWITCH, VARIABLE, Options
 from thresher.models import graphs
 from thresher.models.config import ModelConfig
 
@@ -22,7 +21,10 @@ GRAPH_FLAGS = re.compile(
 
 def stock_server(model: str, flags: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     compat.require()
-    return [*compat.SERVE_COMMAND, model, *flags], dict(os.environ)
+    environment = {
+        name: text for name, text in os.environ.items() if name not in (SWITCH, VARIABLE)
+    }
+    return [*compat.SERVE_COMMAND, model, *flags], environment
 
 
 def backend_flag(flags: Sequence[str]) -> str | None:
@@ -43,8 +45,6 @@ def with_graphs(config: ModelConfig, flags: Sequence[str]) -> list[str]:
 def thresher_server(
     model: str, flags: Sequence[str], options: Options
 ) -> tuple[list[str], dict[str, str]]:
-    if name := backend_flag(flags):
-        raise ThresherError(f"leave out {name}: Thresher is the backend")
-    ours = "--attention-backend", "FLASHMLA_SPARSE" if options.dsa else "CUSTOM"
+    ours = ("--attention-backend", "FLASHMLA_SPARSE") if options.dsa else ()
     command, environment = stock_server(model, [*flags, *ours, "--middleware", MIDDLEWARE])
     return command, environment | options.environment()

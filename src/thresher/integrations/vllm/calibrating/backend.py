@@ -1,21 +1,15 @@
 """Shows every layer of the one request to an active recorder, and else serves as usual."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
 from thresher.calibration import replay
 from thresher.integrations.vllm.calibrating.worker import CalibratingWorker
-from thresher.integrations.vllm.serving.backend import (
-    DenseBuilder,
-    ThresherBackend,
-    ThresherBuilder,
-    ThresherImpl,
-    batch_of,
-)
+from thresher.integrations.vllm.serving.backend import Builder, Impl, batch_of
 
 
-class CalibratingBuilder(ThresherBuilder):
+class CalibratingBuilder(Builder):
     worker: CalibratingWorker
 
     def build(
@@ -26,7 +20,7 @@ class CalibratingBuilder(ThresherBuilder):
             if rehearsal := self.worker.rehearsal:
                 metadata.decoded = rehearsal.note_batch(self, common_attn_metadata)
             return metadata
-        metadata = DenseBuilder.build(self, common_prefix_len, common_attn_metadata, fast_build)
+        metadata = self.dense_type.build(self, common_prefix_len, common_attn_metadata, fast_build)
         batch = batch_of(common_attn_metadata)
         (request,) = batch.requests()
         self.worker.chunk = request.kv_len - request.q_len, request.kv_len
@@ -34,7 +28,7 @@ class CalibratingBuilder(ThresherBuilder):
         return metadata
 
 
-class CalibratingImpl(ThresherImpl):
+class CalibratingImpl(Impl):
     worker_type = CalibratingWorker
     worker: CalibratingWorker
 
@@ -64,15 +58,3 @@ class CalibratingImpl(ThresherImpl):
         return super().forward(
             layer, query, key, value, kv_cache, attn_metadata, output, *args, **kwargs
         )
-
-
-class CalibratingBackend(ThresherBackend):
-    is_thresher: ClassVar[bool] = True
-
-    @staticmethod
-    def get_impl_cls() -> type[CalibratingImpl]:
-        return CalibratingImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[CalibratingBuilder]:
-        return CalibratingBuilder

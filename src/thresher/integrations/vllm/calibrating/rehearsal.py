@@ -21,7 +21,8 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from thresher.gpu.graphs import replay_ms
 from thresher.integers import cdiv
-from thresher.integrations.vllm.serving.backend import DenseBuilder, ThresherBuilder, batch_of
+from thresher.integrations.vllm.selection import builder_over
+from thresher.integrations.vllm.serving.backend import Builder, batch_of
 from thresher.models.graphs import LARGEST_OWN
 
 KEPT_STEPS = 8
@@ -113,8 +114,9 @@ class Rehearsal:
     def _builders_for(self, eager: Any) -> list[Any]:
         if eager not in self._builders:
             given = eager.kv_cache_spec, eager.layer_names, self._config, self._device
+            kinds = builder_over(Builder, eager.dense_type), eager.dense_type
             with set_current_vllm_config(self._config):
-                self._builders[eager] = [kind(*given) for kind in (ThresherBuilder, DenseBuilder)]
+                self._builders[eager] = [kind(*given) for kind in kinds]
         return self._builders[eager]
 
     def _batch(self, table: Tensor, kv_lens: list[int]) -> Any:

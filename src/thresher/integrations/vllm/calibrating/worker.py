@@ -9,8 +9,11 @@ from thresher.attention.call import Spec
 from thresher.calibration.engine import Extras
 from thresher.calibration.recorder import Recorder
 from thresher.calibration.samples import Sample
+from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.calibrating.rehearsal import Rehearsal
+from thresher.integrations.vllm.serving import obstacles
+from thresher.integrations.vllm.serving.layer import Layer
 from thresher.integrations.vllm.serving.worker import Worker
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
@@ -30,16 +33,27 @@ class CalibratingWorker(Worker):
         self.rehearsal: Rehearsal | None = None  # while the engine is timed as a server
 
     def _first_policy(self) -> None:
-        return None
+        self.obstacle = obstacles.of_settings(self.config)
 
-    @property
-    def copies_keys(self) -> bool:
-        return self.options.decode_screen is DecodeScreen.INT4 and not self._copy_obstacle
+    def _wants_copy(self) -> bool:
+        return self.options.decode_screen is DecodeScreen.INT4
 
-    def _routing_for(self, spec: Spec, policy: Policy) -> Routing:
+    def _copy_is_read(self) -> bool:
+        return True
+
+    def _layers_obstacle(self) -> None:
+        """Quality must be measured with the screen that was asked for."""
+
+    def give_up_copy(self) -> None:
+        raise ThresherError(
+            "the cache is too small for the key copy; lower --max-model-len, or pass "
+            "--decode-screen exact"
+        )
+
+    def _routing_for(self, layer: Layer, spec: Spec, policy: Policy) -> Routing:
         """Quality is measured wherever the policy skips, whether or not that is faster."""
         if self.rehearsal:
-            return super()._routing_for(spec, policy)
+            return super()._routing_for(layer, spec, policy)
         routing = Routing.for_decode(spec.capacity.group, compat.draft_tokens(self.config))
         return routing.where_it_pays(policy, BreakEven(0, 0), spec.capacity.max_kv_len)
 

@@ -1,38 +1,31 @@
 """The attention backend: vLLM's own dense one, less the requests that we take from it.
 
-The builder hands the dense kernel a batch in which our requests have no keys, and our kernels
-then write those rows. The split is made on the device, so it holds inside a CUDA graph.
+The builder hands the dense kernel a batch without our requests, and our kernels then write those
+rows. `selection.over` puts each class here in front of the dense backend's own.
 """
 
 import copy
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.worker.worker_base import WorkerBase
 
 from thresher.attention import backends
 from thresher.attention.api import SparseAttention
 from thresher.attention.call import Step
 from thresher.integrations.vllm import compat
-from thresher.integrations.vllm.options import Options
-from thresher.integrations.vllm.serving import padding
-from thresher.integrations.vllm.serving.layer import FP8_NAMES, Layer
+from thresher.integrations.vllm.serving import beneath, padding
+from thresher.integrations.vllm.serving.layer import CACHE_NAMES, FP8_NAMES, Layer
 from thresher.integrations.vllm.serving.prewarm import prewarm
-from thresher.integrations.vllm.serving.worker import Worker, call
+from thresher.integrations.vllm.serving.worker import Worker
 from thresher.paging.batch import RaggedBatch
 from thresher.policy.routing import LONGEST, Routing
 from thresher.policy.rule import Phase
 
-# This module is imported only by an engine that asked for the backend.
-DenseBackend: Any = AttentionBackendEnum[Options.current().dense_backend].get_class()
-DenseBuilder: Any = DenseBackend.get_builder_cls()
-DenseImpl: Any = DenseBackend.get_impl_cls()
-WorkerBase.thresher = call  # vLLM has one slot for a worker extension, which the user may need
-compat.change_page_specs(padding.padded)
+Dense: Any = Any if TYPE_CHECKING else object
 
 
 class Planned(NamedTuple):
@@ -41,14 +34,22 @@ class Planned(NamedTuple):
     attention: SparseAttention
     phases: tuple[Phase, ...]
     num_tokens: int
-    rest: Any  # the dense backend's metadata with our requests emptied; None if all are ours
+    rest: Any  # the dense backend's metadata for the other requests; None if all are ours
 
 
-class ThresherBuilder(DenseBuilder):
+class Builder(Dense):
+    dense_type: ClassVar[Any]
+
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: Any,
+        device: torch.device,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        arguments = kv_cache_spec, layer_names, vllm_config, device
+        super().__init__(*arguments, **kwargs)
         compat.split_small_batches_only(self, vllm_config)
         self.worker = worker = Worker.of(vllm_config)
         worker.start(device)
@@ -59,10 +60,11 @@ class ThresherBuilder(DenseBuilder):
         if self._ours[0].copies_keys:
             padding.check_room(kv_cache_spec)
         self.supports_update_block_table = False
-        # A second builder, since each keeps the schedule of its batch in a buffer of its own.
-        self._rest = DenseBuilder(kv_cache_spec, layer_names, vllm_config, device)
-        compat.split_small_batches_only(self._rest, vllm_config)
+        self._rest = self._ours[0].rest_type(self, arguments, kwargs)
         self._graphed_rows = compat.graphed_rows(vllm_config)
+        self._fewest_graphed = self._graphed_rows * compat.verifies_adaptively(vllm_config)
+        self._skips_of: SparseAttention | None = None
+        self._all_skip: dict[tuple[Phase, ...], bool] = {}
         if (attention := self._attention()) and device.type == "cuda":
             prewarm(attention, self._ours, kv_cache_spec.block_size)
 
@@ -72,17 +74,26 @@ class ThresherBuilder(DenseBuilder):
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
         """Full graphs for decode, with or without speculation. Prefill runs between graphs."""
-        inherited = super().get_cudagraph_support(vllm_config, kv_cache_spec)
+        inherited = cls.dense_type.get_cudagraph_support(vllm_config, kv_cache_spec)
         return min(inherited, AttentionCGSupport.UNIFORM_BATCH, key=lambda level: level.value)
 
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """0.35 asks. Our plan is made on the device, so a graph replays any mix of drafts."""
+        dense = cls.dense_type
+        if dense.get_cudagraph_support(vllm_config, kv_cache_spec) is AttentionCGSupport.ALWAYS:
+            return 1 + compat.draft_tokens(vllm_config)
+        return dense.get_varlen_cudagraph_max_query_len(vllm_config, kv_cache_spec)
+
     def use_cascade_attention(self, *args: Any, **kwargs: Any) -> bool:
-        return False
+        return self._attention() is None and super().use_cascade_attention(*args, **kwargs)
 
     def _phases(self, routing: Routing, common: Any) -> tuple[tuple[Phase, ...], bool]:
         """The phases that may have requests of ours, and whether all surely are. No sync."""
         if common.max_query_len <= self._graphed_rows:
             # A graph replays what was captured, so lengths must not decide here.
-            decodes = routing.phase(common.max_query_len, LONGEST) is Phase.DECODE
+            rows = max(common.max_query_len, self._fewest_graphed)
+            decodes = routing.phase(rows, LONGEST) is Phase.DECODE
             return (Phase.DECODE,) if decodes else (), False
         phases = routing.phases(common.max_query_len, common.max_seq_len)
         count, kv_lens = common.num_reqs, common.seq_lens_cpu_upper_bound  # exact for prefill
@@ -98,17 +109,41 @@ class ThresherBuilder(DenseBuilder):
         common, attention = common_attn_metadata, self._attention()
         if attention is None or fast_build or common.causal is not True:  # drafts build fast
             return super().build(common_prefix_len, common, fast_build)
-        phases, all_ours = self._phases(attention.routing, common)
-        if not phases:
+        routing, traffic = attention.routing, self.worker.traffic
+        traffic.see(common, routing)
+        phases, all_ours = self._phases(routing, common)
+        asked, mask = traffic.dense(common.num_reqs, self.device) or (None, None)
+        graphed = common.max_query_len <= self._graphed_rows
+        if not phases or (asked is not None and not graphed and asked.all()):
             return super().build(common_prefix_len, common, fast_build)
-        left = attention.plan_step(Step(batch_of(common), phases, common.max_seq_len))
-        rest = None if all_ours else self._rest.build(0, common.replace(seq_lens=left))
-        if rest is not None and all(layer.skipping.skips_in(phases) for layer in self._layers):
+        left = _plan(attention, common, phases, mask)
+        all_ours &= asked is None
+        rest = None if all_ours else self._rest.build(common, left, routing, asked)
+        if rest is not None and self._all_skip_in(attention, phases):
             metadata = copy.copy(rest)  # no layer needs the whole batch
         else:
             metadata = super().build(common_prefix_len, common, fast_build)
         metadata.thresher = Planned(attention, phases, common.num_actual_tokens, rest)
         return metadata
+
+    def _all_skip_in(self, attention: SparseAttention, phases: tuple[Phase, ...]) -> bool:
+        if self._skips_of is not attention:  # a new policy has a new one
+            self._skips_of, self._all_skip = attention, {}
+        if phases not in self._all_skip:
+            self._all_skip[phases] = all(layer.skipping.skips_in(phases) for layer in self._layers)
+        return self._all_skip[phases]
+
+
+def _plan(
+    attention: SparseAttention, common: Any, phases: tuple[Phase, ...], dense: Tensor | None
+) -> Tensor:
+    """Returns the lengths with 0 for ours. To our plan, a `dense` request is padding."""
+    batch = batch_of(common)
+    if dense is None:
+        return attention.plan_step(Step(batch, phases, common.max_seq_len))
+    others = replace(batch, kv_lens=batch.kv_lens.masked_fill(dense, 0))
+    left = attention.plan_step(Step(others, phases, common.max_seq_len))
+    return torch.where(dense, batch.kv_lens, left, out=left)  # a graph reads it at this address
 
 
 def batch_of(common: Any) -> RaggedBatch:
@@ -116,7 +151,8 @@ def batch_of(common: Any) -> RaggedBatch:
     return RaggedBatch(common.block_table_tensor, common.query_start_loc, kv_lens)
 
 
-class ThresherImpl(DenseImpl):
+class Impl(Dense):
+    rest_type: ClassVar[type[beneath.Rest]]
     worker_type: ClassVar[type[Worker]] = Worker
 
     def __init__(
@@ -140,8 +176,8 @@ class ThresherImpl(DenseImpl):
             f"{attn_type} attention": attn_type != "decoder",
             "sliding window": sliding_window is not None,
             "ALiBi": alibi_slopes is not None,
-            f"a {kv_cache_dtype} cache": kv_cache_dtype
-            not in ("auto", "float16", "bfloat16", *FP8_NAMES),
+            "chunks that look back": kwargs.get("chunk_lookback", -1) >= 0,
+            f"the cache type {kv_cache_dtype}": kv_cache_dtype not in CACHE_NAMES,
         }
         self.worker = self.worker_type.of(get_current_vllm_config())
         self.own = own = Layer(
@@ -150,10 +186,14 @@ class ThresherImpl(DenseImpl):
             logits_soft_cap or 0.0,
             kwargs.get("sinks"),
             kv_cache_dtype in FP8_NAMES,
+            self.rest_type,
             next((reason for reason, holds in reasons.items() if holds), None),
         )
         own.obstacle = own.obstacle or self.worker.kernel_obstacle(own)
-        own.copies_keys = self.worker.copies_keys and own.obstacle is None
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        """Our kernels write no quantised output."""
+        return bool(self.own.obstacle) and super().fused_output_quant_supported(quant_key)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -192,17 +232,15 @@ class ThresherImpl(DenseImpl):
         return output
 
 
-class ThresherBackend(DenseBackend):
-    is_thresher: ClassVar[bool] = True
+class Backend(Dense):
+    impl: ClassVar[type[Impl]]
+    builder: ClassVar[type[Builder]]
+    supports_kv_cache_update_bypass = False  # or 0.35's fused writes would miss the key copy
 
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"  # vLLM looks it up in its enum
+    @classmethod
+    def get_impl_cls(cls) -> type[Impl]:
+        return cls.impl
 
-    @staticmethod
-    def get_impl_cls() -> type[ThresherImpl]:
-        return ThresherImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[ThresherBuilder]:
-        return ThresherBuilder
+    @classmethod
+    def get_builder_cls(cls) -> type[Builder]:
+        return cls.builder

@@ -1,5 +1,6 @@
 """One of vLLM's attention layers, as our kernels see it."""
 
+import re
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,17 @@ from torch import Tensor
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
 from thresher.attention.thresholds import Skipping
+from thresher.integrations.vllm.serving.beneath import Rest
 from thresher.paging import key_copy
 from thresher.paging.cache import PagedKV, location
 
 FP8_NAMES = ("fp8", "fp8_e4m3")
+CACHE_NAMES = ("auto", "float16", "bfloat16", *FP8_NAMES)
+
+
+def layer_index(name: str) -> int | None:
+    numbers = re.findall(r"(?<![^.])\d+(?![^.])", name)
+    return int(numbers[0]) if len(numbers) == 1 else None
 
 
 @dataclass
@@ -25,6 +33,7 @@ class Layer:
     softcap: float
     sinks: Tensor | None
     fp8: bool
+    rest_type: type[Rest]  # of its dense backend
     obstacle: str | None  # why it runs on vLLM's own kernel, whatever the calibration
     copies_keys: bool = False
     index: int = -1  # in the model
@@ -56,6 +65,10 @@ class Layer:
             self._views[key] = PagedKV(k, v, key_copy=copy)
             weakref.finalize(cache, self._views.pop, key, None)
         return self._views[key]
+
+    def copy_keys(self, copies: bool) -> None:
+        self.copies_keys = copies
+        self._views.clear()
 
     def inputs(
         self, module: Any, query: Tensor, cache: Tensor, dtype: torch.dtype

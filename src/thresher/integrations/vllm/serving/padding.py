@@ -3,22 +3,28 @@
 The copy is part of the page: vLLM's budget counts it, and it is shared and reused with it.
 """
 
+import os
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from thresher.errors import ThresherError
-from thresher.integrations.vllm.serving.layer import FP8_NAMES
+from thresher.integrations.vllm.serving.layer import Layer
 from thresher.paging.key_copy import BOX
 from thresher.policy.rule import key_copy_bytes
 
+_WHOLE_PAGES = "NHD", "HND", "LBNHC", "LBHNC", "BLNHC", "BLHNC"
+"""The layouts in which a layer's page lies in one piece."""
 
-def obstacle(vllm_config: Any) -> str | None:
+
+def obstacle(vllm_config: Any, layers: Iterable[Layer]) -> str | None:
     """What keeps the pages from having a key copy."""
-    cache = vllm_config.cache_config
+    cache, layout = vllm_config.cache_config, os.environ.get("VLLM_KV_CACHE_LAYOUT") or "NHD"
     reasons = {
         "pages that arrive from a KV connector or from offloading": vllm_config.kv_transfer_config
         or cache.kv_offloading_size,
-        "an FP8 cache": cache.cache_dtype in FP8_NAMES,
+        f"the cache layout {layout}": layout not in _WHOLE_PAGES,
+        "an FP8 cache": any(layer.fp8 for layer in layers),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -31,7 +37,7 @@ def _needed(spec: Any) -> int:
 def padded(layer: Any, spec: Any) -> Any:
     """All of a worker's layers alike, as vLLM wants pages of one size."""
     worker = getattr(layer.impl, "worker", None)
-    if worker is None or not worker.copies_keys or spec.block_size % BOX:
+    if worker is None or not worker.keeps_copy() or spec.block_size % BOX:
         return spec
     return replace(spec, page_size_padded=max(spec.page_size_bytes, _needed(spec)))
 

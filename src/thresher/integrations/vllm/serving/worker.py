@@ -1,14 +1,17 @@
 """What a worker's layers share: the options, the calibration and one `SparseAttention`."""
 
-import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
 from vllm import __version__ as vllm_version
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
+from wrapt import wrap_function_wrapper
 
 from thresher.attention import backends
 from thresher.attention.api import SparseAttention
@@ -19,9 +22,12 @@ from thresher.errors import ThresherError
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.memory import outside_pools
 from thresher.integrations.vllm.options import Options
-from thresher.integrations.vllm.serving import padding
-from thresher.integrations.vllm.serving.layer import Layer
-from thresher.models.config import ModelConfig, local_folder
+from thresher.integrations.vllm.serving import obstacles, padding
+from thresher.integrations.vllm.serving.layer import Layer, layer_index
+from thresher.integrations.vllm.serving.summary import summary
+from thresher.integrations.vllm.serving.traffic import Traffic
+from thresher.models.config import local_folder
+from thresher.paging import key_copy
 from thresher.policy.checkpoint import Policy
 from thresher.policy.routing import MAX_DECODE_ROWS, Routing
 from thresher.policy.rule import SCREENED, DecodeScreen, Phase, Rule
@@ -36,39 +42,64 @@ def _modules(vllm_config: Any) -> dict[str, Any]:
     return {n: m for n, m in modules.items() if hasattr(getattr(m, "impl", None), "worker")}
 
 
-def layer_index(name: str) -> int | None:
-    numbers = re.findall(r"(?<![^.])\d+(?![^.])", name)
-    return int(numbers[0]) if len(numbers) == 1 else None
-
-
 class Worker:
-    """Made with a worker's first layer, and started once all of them exist."""
+    """Made with vLLM's worker or its first layer, and started once all its layers exist."""
+
+    _by_layers: ClassVar[WeakValueDictionary[int, Any]] = WeakValueDictionary()
 
     def __init__(self, vllm_config: Any) -> None:
         self.config, self.options = vllm_config, Options.current()
-        model = vllm_config.model_config
-        self.model = ModelConfig(model.model, model.hf_config.to_dict())
-        self._copy_obstacle, policy = padding.obstacle(vllm_config), self._first_policy()
-        if policy and policy.rule.copies_keys and self._copy_obstacle:
-            logger.warning("Thresher keeps no key copy with %s.", self._copy_obstacle)
-            policy = policy.with_screen(DecodeScreen.EXACT)
-        self.policy: Policy | None = policy
+        self.model, self.traffic = obstacles.model_of(vllm_config), Traffic()
+        self.obstacle: str | None = None  # why the whole engine is stock vLLM
+        self.policy: Policy | None = self._first_policy()
         self.layers: dict[str, Layer] = {}
         self.ours: dict[str, Layer] = {}  # those with no obstacle
-        self._attentions: dict[object, SparseAttention] = {}  # by kind of layer, where any skips
+        self.attentions: dict[object, SparseAttention] = {}  # by kind of layer, where any skips
         self._siblings: dict[object, SparseAttention] = {}
+        self._copies_keys = self._wants_copy()
+        self.no_copy: str | None = None  # why it keeps no key copy, though its rule has one
+        self._started = self._followed = False
 
     @classmethod
     def of(cls, vllm_config: Any) -> Self:
-        existing = (module.impl.worker for module in _modules(vllm_config).values())
-        return next(existing, None) or cls(vllm_config)
+        """A draft model has a config of its own, but shares the table of layers."""
+        key = id(vllm_config.compilation_config.static_forward_context)
+        return cls._by_layers.get(key) or cls._by_layers.setdefault(key, cls(vllm_config))
+
+    def follow(self, vllm_worker: Any) -> None:
+        """From now on it sees each step's requests. The runner's wrappers keep it alive."""
+
+        def load(method: Callable[..., Any], _: object, args: Any, kwargs: Any) -> None:
+            method(*args, **kwargs)
+            if compat.writes_its_cache(vllm_worker.get_model()):
+                self._drop_copy("a model that writes its cache itself")
+
+        self._followed = True
+        wrap_function_wrapper(vllm_worker, "load_model", load)
+        compat.after_inputs(vllm_worker.model_runner, self.traffic.begin)
+        compat.copy_with_pages(vllm_worker.model_runner, self._key_copies)
 
     def _first_policy(self) -> Policy | None:
-        return self.options.policy(self.model)
+        found = obstacles.policy_or_obstacle(self.config, self.options)
+        if not isinstance(found, str):
+            return found
+        self.obstacle = found
+        return None
 
-    @property
-    def copies_keys(self) -> bool:
+    def _wants_copy(self) -> bool:
         return self.policy is not None and self.policy.rule.copies_keys
+
+    def _drop_copy(self, reason: str | None) -> None:
+        if reason and self._copies_keys:
+            self._copies_keys, self.no_copy = False, reason
+            self.policy = self.policy and self.policy.with_screen(DecodeScreen.EXACT)
+            for layer in self.layers.values():
+                layer.copy_keys(False)
+
+    def _key_copies(self) -> list[Tensor]:
+        modules = _modules(self.config)
+        copying = (name for name, layer in self.layers.items() if layer.copies_keys)
+        return [key_copy.in_padding(modules[name].kv_cache) for name in copying]
 
     def spec(self, layer: Layer, device: torch.device, rule: Rule) -> Spec:
         model, scheduler = self.config.model_config, self.config.scheduler_config
@@ -84,24 +115,54 @@ class Worker:
             return str(error)
         return None
 
+    def _survey(self) -> None:
+        """Decides which layers are ours, and whether they keep a key copy. It allocates nothing."""
+        modules = _modules(self.config)
+        if len(modules) == len(self.layers):
+            return
+        for name, module in modules.items():
+            layer = self.layers[name] = module.impl.own
+            layer.obstacle = layer.obstacle or self.obstacle or self._obstacle(name, module)
+            if layer.obstacle is None:
+                self.ours[name], layer.index = layer, layer_index(name) or 0
+        self._drop_copy(padding.obstacle(self.config, self.ours.values()))
+        self._drop_copy(self._layers_obstacle())
+        if self._copies_keys and not self._copy_is_read():
+            self._drop_copy("decode that is dense anyway")
+        for layer in self.ours.values():
+            layer.copy_keys(self._copies_keys)
+
+    def _layers_obstacle(self) -> str | None:
+        """vLLM wants pages of one size, so every layer's kernel must take the copy's padding."""
+        for name, module in self.config.compilation_config.static_forward_context.items():
+            ours = name in self.layers and self.layers[name].rest_type.takes_padding
+            if hasattr(module, "attn_backend") and hasattr(module, "impl") and not ours:
+                return f"the {module.attn_backend.get_name()} backend"
+        return None
+
+    def _copy_is_read(self) -> bool:
+        """All stages of a pipeline must agree, whichever layers each one has."""
+        assert self.policy is not None
+        staged = self.config.parallel_config.pipeline_parallel_size > 1
+        kinds = {layer.kind: layer for layer in (self.layers if staged else self.ours).values()}
+        device, rule = self.config.device_config.device, self.policy.rule
+        return any(
+            Phase.DECODE
+            in self._routing_for(layer, self.spec(layer, device, rule), self.policy).phases()
+            for layer in kinds.values()
+            if self.kernel_obstacle(layer) is None
+        )
+
     def start(self, device: torch.device) -> None:
         """The first call comes from the run by whose peak vLLM sizes its cache, so that counts our
         workspace. Later calls do nothing."""
-        if self.layers:
+        if self._started:
             return
-        self.device = device
-        for name, module in _modules(self.config).items():
-            layer = self.layers[name] = module.impl.own
-            layer.obstacle = layer.obstacle or self._obstacle(name, module)
-            if layer.obstacle is None:
-                self.ours[name], layer.index = layer, layer_index(name) or 0
+        self._started, self.device = True, device
+        self._survey()
         self.use(self.policy)
-        if warning := compat.version_warning(vllm_version):
-            logger.warning(warning)
-        if self.policy is not None:
-            logger.info(self.summary())
-            for difference in self._not_verified(self.policy):
-                logger.warning("Thresher is beyond its calibration: %s.", difference)
+        if not self._followed:
+            self.announce()
 
     def _not_verified(self, policy: Policy) -> list[str]:
         model, cache = self.config.model_config, self.config.cache_config
@@ -118,14 +179,16 @@ class Worker:
         heads = layer.shape[0] * self.config.parallel_config.tensor_parallel_size
         if (heads, layer.shape[2]) != (shape.num_q_heads, shape.head_dim):
             return "its heads differ from the model's"
-        return compat.model_obstacle(self.config)
+        if module.head_size_v != module.head_size:
+            return "its keys and values differ in size"
+        return obstacles.of_fp8() if layer.fp8 else None  # a checkpoint can bring its own type
 
     @staticmethod
     def heads_of(layer: Layer) -> range:
         first = get_tensor_model_parallel_rank() * layer.shape[0]
         return range(first, first + layer.shape[0])
 
-    def _routing_for(self, spec: Spec, policy: Policy) -> Routing:
+    def _routing_for(self, layer: Layer, spec: Spec, policy: Policy) -> Routing:
         capacity, drafts = spec.capacity, compat.draft_tokens(self.config)
         break_even = backends.choose(spec).kind.break_even(spec)
         routing = Routing.for_decode(capacity.group, drafts)
@@ -133,12 +196,14 @@ class Worker:
             routing = Routing.for_engine(capacity.num_q_heads, capacity.group, drafts)
             if capacity.group > MAX_DECODE_ROWS:
                 break_even = break_even._replace(decode=1.0)
+        if not layer.rest_type.gives_up_decode:
+            break_even = break_even._replace(decode=1.0)
         return routing.where_it_pays(policy, break_even, self.config.model_config.max_model_len)
 
     def use(self, policy: Policy | None) -> None:
         self.policy = policy
         self._siblings.clear()
-        self._attentions.clear()
+        self.attentions.clear()
         outside_pools(self.device, self._allocate)
 
     def _allocate(self) -> None:
@@ -154,53 +219,57 @@ class Worker:
         for kind, names in kinds.items():
             layers = [self.ours[name] for name in names.values()]
             spec = self.spec(layers[0], self.device, self.policy.rule)
-            if not (routing := self._routing_for(spec, self.policy)).phases():
+            if not (routing := self._routing_for(layers[0], spec, self.policy)).phases():
                 continue
             heads = self.heads_of(layers[0])
             thresholds = Calibrated(self.policy, heads, max_len, self.device, names)
-            self._attentions[kind] = SparseAttention.from_spec(spec, routing, thresholds)
+            self.attentions[kind] = SparseAttention.from_spec(spec, routing, thresholds)
             for layer in layers:
                 layer.skipping = thresholds(layer.index)
 
     def attention_for(self, builder: object, layer: Layer) -> SparseAttention | None:
         """Each group of layers has a page table of its own, and so needs its own plan."""
-        if builder not in self._siblings and layer.kind in self._attentions:
-            sibling = self._attentions[layer.kind].sibling
+        if builder not in self._siblings and layer.kind in self.attentions:
+            sibling = self.attentions[layer.kind].sibling
             self._siblings[builder] = outside_pools(self.device, sibling)
         return self._siblings.get(builder)
 
-    def summary(self) -> str:
-        """Which layers are sped up, which are not, and why."""
-        groups: dict[str | None, list[str]] = defaultdict(list)
-        for name, module in self.config.compilation_config.static_forward_context.items():
-            if name in self.layers:
-                layer = self.layers[name]
-                attention = self._attentions.get(layer.kind)
-                skips = attention and layer.skipping.skips_in(attention.routing.phases())
-                idle = None if skips else "skipping does not pay or is off"
-                groups[layer.obstacle or idle].append(name)
-            elif hasattr(module, "get_kv_cache_spec"):
-                groups[type(module).__name__].append(name)
-        lines = [f"Thresher: {self.policy}.", f"{len(groups.pop(None, []))} layers skip tiles."]
-        for attention in self._attentions.values():
-            lines.append(f"Backend {attention.backend}.")
-            lines.append(f"The workspace takes {attention.workspace_bytes / 2**20:.0f} MiB.")
-            for phase in Phase:
-                skipping = f"skips from {attention.routing.min_length(phase)} tokens on"
-                state = skipping if phase in attention.routing.phases() else "is dense"
-                lines.append(f"{phase.capitalize()} {state}.")
-        for reason, names in groups.items():
-            labels = (
-                name if (index := layer_index(name)) is None else str(index) for name in names
-            )
-            lines.append(f"On vLLM's own kernel ({reason}): layers {', '.join(labels)}.")
-        return "\n  ".join(lines)
-
     # The methods below are called by name from the front end, with plain data both ways.
 
-    def counts(self) -> dict[str, list[int]]:
-        """(seen, skipped) by phase. A layer left dense saw as many tiles as the others."""
-        totals = {}
+    def keeps_copy(self) -> bool:
+        self._survey()
+        return self._copies_keys
+
+    def give_up_copy(self) -> None:
+        self._drop_copy("a cache that would then not hold the longest request")
+        self.use(self.policy)
+
+    def give_up(self) -> int:
+        """Leaves all to vLLM's kernels. Returns the bytes that its cache gains."""
+        if self.config.cache_config.kv_cache_memory_bytes or not self.attentions:
+            return 0
+        freed = sum(attention.workspace_bytes for attention in self.attentions.values())
+        self.obstacle = "the longest request would not fit beside Thresher's workspace"
+        self.use(None)
+        return freed
+
+    def announce(self) -> None:
+        if warning := compat.version_warning(vllm_version):
+            logger.warning(warning)
+        if self.obstacle:
+            logger.warning("Thresher leaves this engine to stock vLLM: %s.", self.obstacle)
+        if self.policy is None:
+            return
+        logger.info(summary(self))
+        if self.no_copy:
+            logger.warning("Thresher keeps no key copy with %s.", self.no_copy)
+        for difference in self._not_verified(self.policy):
+            logger.warning("Thresher is beyond its calibration: %s.", difference)
+
+    def counts(self) -> dict[str, Any]:
+        """Tiles (seen, skipped) by phase, and tokens by where they went. A layer left dense saw
+        as many tiles as the others."""
+        totals: dict[str, Any] = {"tokens": self.traffic.counts()}
         for phase in Phase:
             pairs = [layer.stats.counters(phase, self.device) for layer in self.ours.values()]
             seen, skipped = torch.stack(pairs).T.tolist() if pairs else ([0], [0])
@@ -208,6 +277,7 @@ class Worker:
         return totals
 
     def reset(self) -> None:
+        self.traffic.reset()
         for layer in self.ours.values():
             layer.stats.reset()
 

@@ -1,0 +1,79 @@
+"""The dense backends that we sit on, and how each is handed the requests that we do not take."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thresher.integrations.vllm import compat
+from thresher.policy.routing import Routing, route
+
+
+class Rest:
+    """For kernels that read lengths on the device. Our requests get no keys there, so the split
+    holds inside a CUDA graph."""
+
+    gives_up_decode: ClassVar[bool] = True  # whether it saves the time of a decode step of ours
+    takes_padding: ClassVar[bool] = False  # whether it has been run on pages with a key copy
+
+    def __init__(self, whole: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        # A second builder, since each keeps the schedule of its batch in a buffer of its own.
+        self.builder = whole.dense_type(*arguments, **keywords)
+
+    def build(self, common: Any, left: Tensor, routing: Routing, dense: Any) -> Any:
+        """`left` has the lengths, with 0 for ours. `dense` marks on the host those that asked."""
+        return self.builder.build(0, common.replace(seq_lens=left))
+
+
+class FlashAttentionRest(Rest):
+    takes_padding = True
+
+    def __init__(self, whole: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        super().__init__(whole, arguments, keywords)
+        compat.split_small_batches_only(self.builder, whole.vllm_config)
+
+
+class FlashInferRest(Rest):
+    """FlashInfer plans on the host, which knows exact lengths only in prefill, and wants a key for
+    each query. So our chunks are cut off the batch's end, or else keep only their first keys."""
+
+    gives_up_decode = False
+
+    def __init__(self, whole: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        super().__init__(whole, arguments, keywords)
+        self._whole, self.builder.enable_cuda_graph = whole, False
+
+    def build(self, common: Any, left: Tensor, routing: Routing, dense: Any) -> Any:
+        self.builder.set_workspace_buffer(self._whole._get_workspace_buffer())
+        count, starts = common.num_reqs, common.query_start_loc_cpu.numpy()
+        q_lens, bounds = np.diff(starts[: count + 1]), common.seq_lens_cpu_upper_bound[:count]
+        ours = route(q_lens, bounds.numpy(), routing.limits)[0]
+        if dense is not None:
+            ours &= ~dense
+        if not len(others := np.flatnonzero(~ours & (q_lens > 0))):
+            return None
+        count = int(others[-1]) + 1
+        rest = common.unpadded(int(starts[count]), count)
+        if not ours[:count].any():
+            return self.builder.build(0, rest)
+        host = torch.from_numpy(np.where(ours, q_lens, -1)[:count])
+        device = host.to(left.device, non_blocking=True)
+
+        def shortened(lengths: Tensor, new: Tensor) -> Tensor:
+            return torch.where(new < 0, lengths, new)
+
+        lengths = {
+            name: shortened(own, host)
+            for name in ("seq_lens_cpu_upper_bound", "_seq_lens_cpu")  # the second is 0.26's
+            if (own := getattr(rest, name, None)) is not None
+        }
+        lengths["seq_lens"] = shortened(rest.seq_lens, device)
+        return self.builder.build(0, rest.replace(**lengths))
+
+
+BACKENDS: dict[str, type[Rest]] = {
+    "FLASH_ATTN": FlashAttentionRest,
+    "FLASHINFER": FlashInferRest,
+    "TRITON_ATTN": Rest,
+}
