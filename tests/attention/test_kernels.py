@@ -66,7 +66,8 @@ def test_scores_and_lists_match_but_for_ties(options, rule, backend):
     bar = expected[expected.isfinite() & (expected > 0)].median()
     layer.skipping = skipping_at(layer.problem.q.shape[1], float(bar))
     listing.make_lists(call_of(layer), layer.space, Pass(0, len(expected), 0))
-    lists, counts = layer.space.lists[: len(expected)].long(), layer.space.counts[: len(expected)]
+    counts = layer.space.counts[: len(expected)]
+    lists = layer.space.lists.view(*layer.space.counts.shape, -1)[: len(expected)].long()
     used = torch.arange(lists.shape[-1], device=DEVICE) < counts[..., None]
     assert (lists[..., :-1] > lists[..., 1:])[used[..., 1:]].all()
     listed = torch.zeros_like(lists).scatter_add_(-1, lists * used, used.long())

@@ -49,7 +49,7 @@ def test_light_keys_that_hold_half_the_mass_still_count(q_len):
     (q, k, v), first = problem.tensors[:3], problem.batch.page_table[0, 0]
     q.zero_()[..., 0], k[..., 0], v[:] = 1, 0, 1
     k[first, 0, :, 0], v[first, 0] = torch.tensor(8192.0).log(), 0
-    threshold = (16 if q_len > 1 else 1) * 8 / 8192
+    threshold = 8 / 8192
     out = thresher.paged_attention(*problem.tensors, 1.0, threshold, "sampled", stats)
     dropped = thresher.paged_attention(*problem.tensors, 1.0, 0.01)
     assert stats.sparsity > 0.6
@@ -85,7 +85,8 @@ def test_two_ranks_draw_as_one_does():
 def check_kernels(layer):
     """Scores must agree but for rounding, which may also move a query to another cluster. That
     would flip a few draws, so the reference then lists by the kernels' scores."""
-    scores, reference = layer.screen(), layer.reference
+    scores = {phase: own.float() for phase, own in layer.screen().items()}
+    reference = layer.reference
     for phase, expected in reference.screen().items():
         close = torch.isclose(scores[phase], expected, rtol=0.04, atol=1e-12).all(-1)
         assert close.all() or (phase is Phase.PREFILL and close.float().mean() > 0.95)
@@ -104,7 +105,7 @@ def check_kernels(layer):
 
 
 def skipping_of(heads, **more):
-    prefill, decode = (skipping_at(heads, value).prefill for value in (0.3, 0.1))
+    prefill, decode = (skipping_at(heads, value).prefill for value in (0.02, 0.1))
     prefill.table[:, ::2] /= 2
     decode.table[:, 1::2] /= 2
     return Skipping(prefill, decode, **{"layer": 5, "first_head": 64} | more)
@@ -155,7 +156,7 @@ def test_an_fp8_cache_is_sampled_by_its_own_keys():
 
 
 def test_passes_and_one_page_of_any_size(monkeypatch, backend):
-    monkeypatch.setattr(workspace, "PREFILL_SCRATCH_BYTES", 4000)
+    monkeypatch.setattr(workspace, "PREFILL_SCRATCH_BYTES", 24000)
     monkeypatch.setattr("thresher.attention.backends.triton.backend._sizes", workspace.Sizes)
     problem = planted([(390, 777), (1, 777), (300, 700)], **SMALL, page_size=777, device=DEVICE)
     layer = Layer(with_copy(problem), backend, SAMPLED, skipping_of(4))

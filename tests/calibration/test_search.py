@@ -27,7 +27,7 @@ from thresher.policy.record import Goal, Record
 from thresher.policy.rule import BLASST, SAMPLED, SCREENED, Phase
 
 
-@pytest.mark.parametrize("rule", [SCREENED, SAMPLED, BLASST], ids=str)
+@pytest.mark.parametrize("rule", [SCREENED, BLASST], ids=str)
 def test_one_screen_gives_the_count_and_error_of_every_threshold(rule):
     shape = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "dtype": torch.float32}
     problem, softmax = planted([(400, 1500)], sparsity=0.6, **shape), Softmax(0.05)
@@ -36,12 +36,9 @@ def test_one_screen_gives_the_count_and_error_of_every_threshold(rule):
     rows, (k, v) = torch.arange(400), kv.gather(batch.page_table[0], 1500)
     projection, norms = torch.randn(4, 16, 9), torch.rand(400) + 1
     gram = projection @ projection.mT
-    drawn = draws(0, torch.arange(4), 1100 + rows[::128], scores.shape[2]).clamp(
-        min=rule.prefill_floor
-    )
     queries = Queries(q, rows + 1100, k, v, softmax, gram, norms)
-    errors = queries.squared_errors(scores[rows // 128], drawn[rows // 128], rule.prefill_keys)
-    kept = kept_entries(scores[..., :: rule.span], drawn[..., :: rule.span]).sum(0)
+    errors = queries.squared_errors(scores[rows // 128], rule.prefill_keys)
+    kept = kept_entries(scores[..., :: rule.span]).sum(0)
     for step in (-12, -5, -2):
         stats, index = thresher.TileStats(), LOG2_GRID.index(step)
         out = thresher.paged_attention(*problem.tensors, 0.05, 2.0**step, rule.name, stats)
@@ -49,7 +46,7 @@ def test_one_screen_gives_the_count_and_error_of_every_threshold(rule):
         assert stats.tiles() == (kept[0], kept[0] - kept[index])
         expected = (change @ projection).square().sum((1, 2))
         torch.testing.assert_close(errors[:, index], expected, rtol=1e-2, atol=1e-6)
-    assert stats.sparsity > (0.25 if rule is SAMPLED else 0.3)  # which keeps two blocks whole
+    assert stats.sparsity > 0.3
 
 
 def test_the_variance_of_sampled_decode_is_its_mean_squared_error():
@@ -60,13 +57,38 @@ def test_the_variance_of_sampled_decode_is_its_mean_squared_error():
     queries = Queries(
         problem.q, torch.tensor([2999]), k, v, softmax, projection @ projection.mT, None
     )
-    predicted = queries.sampling_variance(layer.screen()[Phase.DECODE][:, ::2])
+    predicted = queries.sampling_errors(layer.screen()[Phase.DECODE][:, ::2], 0.0)
     exact, seen = layer.attend(torch.empty_like(problem.q)), []
     for number in range(200):  # each layer draws anew
-        layer.skipping = Skipping(None, Thresholds(torch.full((1, 4), 2.0**-5)), number)
+        layer.skipping = Skipping(None, Thresholds(torch.full((1, 4), 2.0**-7)), number)
         change = layer.attend(torch.empty_like(exact)) - exact
         seen.append((change.transpose(0, 1) @ projection).square().sum())
-    assert predicted[:, LOG2_GRID.index(-5)].sum() == pytest.approx(np.mean(seen), rel=0.15)
+    assert predicted[:, LOG2_GRID.index(-7)].sum() == pytest.approx(np.mean(seen), rel=0.15)
+    assert not predicted[:, 0].any()
+
+
+@pytest.mark.parametrize(("step", "drops"), [(-9, False), (-6, False), (-3, True)])
+def test_one_screen_gives_the_count_and_mean_error_of_sampled_prefill(step, drops):
+    shape = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "dtype": torch.float32}
+    problem, softmax, rows = planted([(256, 2500)], **shape), Softmax(0.05), torch.arange(128)
+    problem.kv.v[problem.batch.page_table[0, 10:120]] += drops  # so that their loss shows
+    layer, projection = Layer(problem, "cpu", SAMPLED, softmax=softmax), torch.randn(4, 16, 9)
+    scores, norms = layer.screen()[Phase.PREFILL], torch.rand(128) + 1
+    k, v = problem.kv.gather(problem.batch.page_table[0], 2500)
+    queries = Queries(
+        problem.q[rows], rows + 2244, k, v, softmax, projection @ projection.mT, norms
+    )
+    predicted = queries.sampling_errors(scores[rows // 128], SAMPLED.prefill_floor)
+    exact, seen, index = layer.attend(torch.empty_like(problem.q)), [], LOG2_GRID.index(step)
+    for number in range(10):
+        layer.skipping = Skipping(Thresholds(torch.full((1, 4), 2.0**step)), None, number)
+        stats = thresher.TileStats()
+        change = (layer.attend(torch.empty_like(exact), stats) - exact)[rows].transpose(0, 1)
+        seen.append((change / norms[:, None] @ projection).square().sum())
+        drawn = draws(number, torch.arange(4), 2244 + 128 * rows[:2], scores.shape[2])
+        kept = kept_entries(scores, drawn.clamp(min=SAMPLED.prefill_floor)).sum(0)
+        assert stats.tiles() == (kept[0], kept[0] - kept[index])
+    assert predicted[:, index].sum() == pytest.approx(np.mean(seen), rel=0.5 if drops else 0.2)
     assert not predicted[:, 0].any()
 
 

@@ -30,10 +30,16 @@ def check_build(build, capability, *structs):
 @pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, False), (torch.float16, True)])
 def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype, softcap):
     screened = builds.Variant(head_dim, dtype, softcap, 1 + softcap, 8 if softcap else 16, 64)
-    sampled = screened._replace(query_stride=2 * screened.query_stride, entry_keys=16)
+    sampled = screened._replace(query_stride=2 * screened.query_stride, entry_keys=1)
     for build in builds.attend, builds.screen, builds.decode, builds.listed:
         check_build(build(screened), 90, "WorkItem", "Totals")
-    for build in builds.attend, builds.cluster, builds.sampled_screen, builds.sampled_decode:
+    for build in (
+        builds.attend,
+        builds.cluster,
+        builds.sampled_screen,
+        builds.sampled_list,
+        builds.sampled_decode,
+    ):
         check_build(build(sampled), 90)
 
 

@@ -1,5 +1,6 @@
 """A GPU backend's memory. `policy.workspace` sizes it."""
 
+from copy import copy
 from typing import Self
 
 import torch
@@ -21,11 +22,12 @@ class Workspace:
     probes: Tensor  # [n], block * BLOCK_PROBES + the remainder of its rows, or -1
     left_kv_lens: Tensor  # [requests], `kv_lens` with 0 for the requests that we take
     next_item: Tensor  # [1], from which a persistent grid claims work
+    next_split: Tensor  # [1], the same for decode; 0 between kernels
     split_lists: Tensor  # [1], how many of the first lists in `order` are cut into parts
     arrivals: Tensor  # [requests, num_kv_heads], splits that have finished; 0 between kernels
 
     # Scratch, which holds nothing from one layer to the next.
-    scores: Tensor  # [pass_blocks, num_q_heads, entries]
+    scores: Tensor  # room for [pass_blocks, num_q_heads, entries]
     lists: Tensor  # as scores: the entries kept, newest first
     counts: Tensor  # [pass_blocks, num_q_heads], the lengths of the lists
     order: Tensor  # [pass_blocks * num_q_heads], the lists in the order to attend to them
@@ -42,6 +44,7 @@ class Workspace:
     def __init__(self, sizes: Sizes, device: torch.device, share: Self | None = None) -> None:
         """It takes the scratch of `share`, whose layers never run at the same time as its own."""
         self.sizes, self.device, words = sizes, device, sizes.plan_words
+        self._narrowed: dict[int, Self] = {}
         plan = torch.zeros(sum(words.values()), dtype=torch.int32, device=device)
         vars(self).update(zip(words, plan.split_with_sizes(list(words.values())), strict=True))
         for name, (shape, dtype) in sizes.scratch.items():
@@ -51,3 +54,10 @@ class Workspace:
                 else getattr(share, name)
             )
             setattr(self, name, own)
+
+    def narrowed(self, max_kv_len: int) -> Self:
+        """The same buffers under `Sizes.narrowed`."""
+        if (keys := self.sizes.line_keys(max_kv_len)) not in self._narrowed:
+            self._narrowed[keys] = other = copy(self)
+            other.sizes, other._narrowed = self.sizes.narrowed(max_kv_len), {}
+        return self._narrowed[keys]

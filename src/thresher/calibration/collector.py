@@ -22,6 +22,9 @@ from thresher.policy.rule import BLOCK_ROWS, Phase, Rule
 ERROR_ROWS = 128
 """Queries per text, length and phase whose error is measured."""
 
+COUNTED_EVERY = 17
+"""One in so many of prefill's single keys is enough to tell the share that is kept."""
+
 PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "wo")
 """What models call their attention's output projection."""
 
@@ -97,20 +100,16 @@ class Collector:
             scores = attention.screen(layer.index, q, kv, softmax)
             return scores[Phase.PREFILL], scores[Phase.DECODE].unflatten(1, (-1, group)).amax(2)
 
-        def draws_for(phase: Phase, positions: Tensor, scores: Tensor) -> Tensor | None:
-            """Of the work items that start at `positions`, as in serving."""
-            if (floor := rule.min_probability(phase)) == 1:
-                return None
-            step = group if phase is Phase.DECODE else 1
-            heads = torch.arange(layer.heads.start, layer.heads.stop, step, device=q.device)
-            return draws(layer.index, heads, positions, scores.shape[2]).clamp_(min=floor)
-
         def count(stride: int | None, positions: Tensor, scores: Tensor) -> None:
-            own = draws_for(Phase.PREFILL if stride else Phase.DECODE, positions, scores)
-            kept = kept_entries(scores[..., :: rule.span], 1.0 if own is None else own)
-            self._tallies[layer, window.length, stride].kept += kept.repeat_interleave(
-                1 if stride else group, 0
-            )
+            """Of the work items that start at `positions`."""
+            thin = COUNTED_EVERY if stride and rule.prefill_keys == 1 else rule.span
+            scores, step = scores[..., ::thin].float(), 1 if stride else group
+            drawn: Tensor | float = 1.0
+            if (floor := rule.min_probability(Phase.PREFILL if stride else Phase.DECODE)) < 1:
+                heads = torch.arange(layer.heads.start, layer.heads.stop, step, device=q.device)
+                drawn = draws(layer.index, heads, positions, scores.shape[2]).clamp_(min=floor)
+            kept = kept_entries(scores, drawn).repeat_interleave(step, 0)
+            self._tallies[layer, window.length, stride].kept += kept
 
         def judged(span: range, here: range) -> Tensor:
             """The positions in `here` of those that are spread over `span`."""
@@ -122,14 +121,13 @@ class Collector:
             own = positions - segment.start
             norms = None if self._norms is None else self._norms[rows][own]
             queries = Queries(q[own], positions, k, v, softmax, self._gram(layer, q), norms)
-            if stride:
-                drawn = draws_for(Phase.PREFILL, positions - own % BLOCK_ROWS, scores)
-                error = queries.squared_errors(scores, drawn, rule.prefill_keys)
-            elif not rule.decode_floor:
-                error = queries.sampling_variance(scores)
+            if (floor := rule.min_probability(Phase.PREFILL if stride else Phase.DECODE)) < 1:
+                error = queries.sampling_errors(scores, floor)
+            elif stride:
+                error = queries.squared_errors(scores, rule.prefill_keys)
             else:
                 scores = scores.repeat_interleave(group, 1)
-                error = queries.squared_errors(scores, None, rule.decode_keys)
+                error = queries.squared_errors(scores, rule.decode_keys)
                 error = error.unflatten(0, (-1, group)).mean(1).repeat_interleave(group, 0)
             tally = self._tallies[layer, window.length, stride]
             tally.error, tally.rows = tally.error + error.double(), tally.rows + len(own)

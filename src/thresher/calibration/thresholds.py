@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from thresher.attention.rules.draws import factors
 from thresher.attention.softmax import Softmax
 from thresher.policy.curve import OFF
 from thresher.policy.rule import TILE_KEYS
@@ -22,22 +21,32 @@ LOG2_GRID = [OFF] + [step / 2 for step in range(-40, 0)]
 MAX_ELEMENTS = 1 << 27
 """Bounds a temporary table, 512 MiB in float32."""
 
+LEAST_KEPT_MASS = 0.1
+"""Dropping more than the rest of a row's sum is taken to spoil it no further."""
+
 
 def _grid(device: torch.device) -> Tensor:
     return torch.tensor([0.0] + [2**step for step in LOG2_GRID[1:]], device=device)
 
 
-def _by_bucket(scores: Tensor, *amounts: Tensor) -> Iterator[Tensor]:
-    """Sums `[rows, heads, entries]` by head and by how many thresholds a score reaches."""
-    reached = torch.bucketize(scores.contiguous(), _grid(scores.device), right=True)
-    for amount in amounts:
-        sums = amount.new_zeros(*scores.shape[:2], len(LOG2_GRID) + 1)
-        yield sums.scatter_add_(2, reached, amount.expand_as(reached)).sum(0)
+def _reached(scores: Tensor) -> Tensor:
+    """How many thresholds each score reaches; none for -1, the mark of an unseen entry."""
+    return torch.bucketize(scores.contiguous(), _grid(scores.device), right=True)
+
+
+def _by_bucket(reached: Tensor, amounts: Tensor) -> Tensor:
+    """Sums the last axis by how many thresholds an entry's score reaches."""
+    sums = amounts.new_zeros(*reached.shape[:-1], len(LOG2_GRID) + 1)
+    return sums.scatter_add_(-1, reached, amounts.expand_as(reached))
+
+
+def _tiled(x: Tensor) -> Tensor:
+    return pad(x, (0, -x.shape[-1] % TILE_KEYS)).unflatten(-1, (-1, TILE_KEYS))
 
 
 def kept_entries(scores: Tensor, draws: Tensor | float = 1.0) -> Tensor:
     """`[heads, thresholds]` counts, from `[work items, heads, entries]`."""
-    (counts,) = _by_bucket(scores / draws, scores.new_ones((), dtype=torch.int32))
+    counts = _by_bucket(_reached(scores / draws), scores.new_ones((), dtype=torch.int32)).sum(0)
     return counts.flip(1).cumsum(1).flip(1)[:, 1:]
 
 
@@ -74,8 +83,8 @@ class Queries:
         """Of `[heads, ..., head_dim]`."""
         return x if self.gram is None else (x.flatten(1, -2) @ self.gram).view(x.shape)
 
-    def squared_errors(self, scores: Tensor, draws: Tensor | None, entry_keys: int) -> Tensor:
-        """By attending to each list. `scores` and `draws` are `[rows, heads, entries]`."""
+    def squared_errors(self, scores: Tensor, entry_keys: int) -> Tensor:
+        """If light entries are dropped. `scores` is `[rows, heads, entries]`."""
         (_, heads, head_dim), (kv_heads, keys, _) = self.q.shape, self.k.shape
         v = pad(self.v, (0, 0, 0, -keys % TILE_KEYS)).unflatten(1, (-1, entry_keys))
         entries, grid = v.shape[1], _grid(v.device)
@@ -86,10 +95,7 @@ class Queries:
                 (shares.transpose(1, 2) @ v).transpose(1, 2).reshape(heads, len(rows), entries, -1)
             )
             own = scores[rows, :, None, :entries].transpose(0, 1)
-            if draws is None:
-                times = (own >= grid[:, None]).float()
-            else:
-                times = factors(own, grid[:, None], draws[rows, :, None, :entries].transpose(0, 1))
+            times = (own >= grid[:, None]).float()
             mass = times @ shares.sum(-1).view(heads, len(rows), entries, 1) + sunk[..., None]
             out = times @ sums / mass
             change = out - out[:, :, :1]
@@ -98,29 +104,39 @@ class Queries:
             total += (self._project(change) * change).sum((1, 3))
         return total
 
-    def sampling_variance(self, scores: Tensor) -> Tensor:
-        """On average, if single keys are sampled with no floor, by `[rows, kv_heads, keys]` scores.
+    def sampling_errors(self, scores: Tensor, floor: float) -> Tensor:
+        """On average, if single keys are sampled. `scores` is `[rows, lists, keys]`, and the heads
+        that share a list get their mean.
 
         A key with share a of a row's sum, kept with probability p, adds (1 / p - 1) a^2 times the
-        squared distance of its value from the output. A KV head's query heads get their mean.
+        squared distance of its value from the output. One with p under `floor` is dropped. It adds
+        a^2 times that distance, and with the others moves the output away from their tiles' values.
         """
-        heads, (kv_heads, keys, _) = self.q.shape[1], self.k.shape
-        group = heads // kv_heads
-        v = self.v.repeat_interleave(group, 0)
+        heads, (kv_heads, keys, _), lists = self.q.shape[1], self.k.shape, scores.shape[1]
+        v = self.v.repeat_interleave(heads // kv_heads, 0)
         lengths, grid = (self._project(v) * v).sum(-1)[:, None], _grid(v.device)
-        total = v.new_zeros(kv_heads, len(grid), dtype=torch.float64)
-        for rows, shares, sunk in self._pieces(heads * keys):
+        means = _tiled(v.mT).sum(-1).mT / _tiled(v.new_ones(keys)).sum(-1, keepdim=True)
+        # [buckets, thresholds]. A bucket's scores start at `lowest`; the first has no seen key.
+        lowest = pad(grid, (1, 0), value=torch.inf)[:, None]
+        dropped = (lowest < 0.99 * floor * grid).float()
+        sampled = (lowest < grid).float() - dropped
+        total = v.new_zeros(lists, len(grid))
+        for rows, shares, sunk in self._pieces(2 * heads * keys):
             shares = shares[..., :keys].div_(shares.sum(-1, keepdim=True) + sunk)
             projected = self._project(out := shares @ v)
             squares = torch.baddbmm(lengths, projected, v.mT, alpha=-2)
             squares.add_((projected * out).sum(-1, keepdim=True)).clamp_(min=0)
-            squares.mul_(shares).mul_(shares)
-            squares = squares.unflatten(0, (kv_heads, group)).mean(1).transpose(0, 1)
-            if self.norms is not None:
-                squares = squares / self.norms[rows, None, None].square()
-            own = scores[rows, :, :keys]
-            own = own.masked_fill(own < 0, torch.inf)  # past a row's end
-            amounts = squares / own.clamp(min=1e-30), squares
-            boosted, plain = (x.double().cumsum(1)[:, :-1] for x in _by_bucket(own, *amounts))
-            total += (grid * boosted - plain).clamp(min=0)
-        return total.repeat_interleave(group, 0)
+            squares = squares.mul_(shares).mul_(shares).unflatten(0, (lists, -1)).mean(1)
+            own = scores[rows, :, :keys].transpose(0, 1).float()
+            reached = _reached(own)
+            plain = _by_bucket(reached, squares)
+            boosted = _by_bucket(reached, squares.div_(own.clamp(min=1e-30)))
+            errors = (boosted @ sampled * grid - plain @ sampled).clamp_(min=0) + plain @ dropped
+            if floor:
+                masses = _by_bucket(_tiled(reached), _tiled(shares)).mT  # by bucket and tile
+                pulls = (masses.flatten(1, 2) @ means).unflatten(1, masses.shape[1:3])
+                pulls = dropped.T @ (pulls - masses.sum(-1, keepdim=True) * out[:, :, None])
+                errors += (self._project(pulls) * pulls).sum(-1)
+                errors /= (1 - masses.sum(-1) @ dropped).clamp_(min=LEAST_KEPT_MASS).square_()
+            total += (errors if self.norms is None else errors / self.norms[rows, None] ** 2).sum(1)
+        return total.repeat_interleave(heads // lists, 0)

@@ -82,6 +82,12 @@ DEVICE float scatter_sums(float (&x)[COUNT]) {
   return x[0];
 }
 
+DEVICE u32 to_bfloat16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 DEVICE float2 from_bfloat16(u32 pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }

@@ -44,14 +44,14 @@ DEVICE void warpgroup_sync(int warpgroup) {
 // Orders ordinary shared-memory accesses before later ones by the copy engine or tensor cores.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A ring of buffers that one warp fills and others drain. `turn` counts buffers since launch.
+// A ring of buffers that some warps fill and others drain. `turn` counts buffers since launch.
 template <int STAGES>
 struct Ring {
   u64 full[STAGES], empty[STAGES];
 
-  DEVICE void init(int reading_warps) {
+  DEVICE void init(int readers, int writers = 1) {
     for (int i = 0; i < STAGES; ++i)
-      barrier_init(full[i], 1), barrier_init(empty[i], reading_warps);
+      barrier_init(full[i], writers), barrier_init(empty[i], readers);
   }
   DEVICE void wait_empty(u32 turn) { barrier_wait(empty[turn % STAGES], (turn / STAGES & 1) ^ 1); }
   DEVICE void wait_full(u32 turn) { barrier_wait(full[turn % STAGES], turn / STAGES & 1); }
@@ -77,6 +77,17 @@ DEVICE void copy_bytes(u32 target, const void* source, int bytes, u64& barrier) 
           "r"(target),
       "l"(source), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
+}
+
+// Starts to copy 16 bytes, past L1.
+DEVICE void copy_chunk(u32 target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+// The barrier's phase then also waits for the chunks that this thread has started to copy.
+DEVICE void barrier_await_chunks(u64& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+               : "memory");
 }
 
 // The 16-byte piece `chunk` of a row in a swizzled tile of ROWS rows.

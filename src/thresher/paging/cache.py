@@ -1,5 +1,6 @@
 """One layer's paged keys and values."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,6 +25,17 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     return not tensor.data_ptr() % 16 and all(
         step and not step % 8 for step in tensor.stride()[:-1]
     )
+
+
+def row_units(pages: Tensor) -> tuple[int, int, int]:
+    """The most bytes that a head's rows are all a multiple of apart, and the strides of pages and
+    of rows in that unit. A kernel can then name a row in 32 bits."""
+    (count, rows), strides = pages.shape[:2], pages.stride()[:2]
+    unit = math.gcd(*strides)
+    per_page, per_row = (stride // unit for stride in strides)
+    if (count - 1) * per_page + (rows - 1) * per_row >> 32:
+        raise ThresherError(f"a cache this large needs rounder strides than {strides}")
+    return unit * pages.itemsize, per_page % 2**32, per_row % 2**32
 
 
 @dataclass(frozen=True)

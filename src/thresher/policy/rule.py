@@ -32,7 +32,7 @@ HASH_FACTORS = 0x7FEB352D, 0x2C1B3C6D, 0x297A2D39
 GOLDEN_STEP, DRAW_BITS = 0x9E3779B9, 23
 """What `attention.rules.draws` makes its numbers of."""
 
-BIAS_BITS, BIAS_STEPS = 12, 512
+BIAS_BITS, BIAS_STEPS = 10, 255
 """A sampled entry of a prefill list has its bias in its low bits, in so many steps an octave."""
 
 QUERY_LEVELS = 127
@@ -143,7 +143,7 @@ SAMPLED = Rule(
     query_stride=16,
     decode_screen=DecodeScreen.INT4,
     strides=(16, 32),
-    prefill_keys=16,
+    prefill_keys=1,
     decode_keys=1,
     prefill_floor=1 / 16,
     decode_floor=0.0,

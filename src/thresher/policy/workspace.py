@@ -1,11 +1,11 @@
 """The size of every buffer that attention needs on a GPU. Kernels and the planner both ask here."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from thresher.integers import cdiv, round_up
+from thresher.integers import cdiv, next_power_of_2, round_up
 from thresher.policy.routing import Routing
 from thresher.policy.rule import (
     BLOCK_PROBES,
@@ -17,7 +17,12 @@ from thresher.policy.rule import (
 )
 
 PREFILL_SCRATCH_BYTES = 256 << 20
-"""Prefill's scores and lists stay within this; a batch that needs more goes in several passes."""
+"""Prefill's scores and lists stay within this; a batch that needs more goes in several passes.
+Single keys get twice as much."""
+
+PASS_MULTIPLE, MAX_SAMPLED_PASS = 16, 128
+"""A pass over single keys has a multiple of so many blocks, if it can, since the screen takes them
+in bundles. And it has at most so many."""
 
 ITEM_WORDS, TOTALS_WORDS = 12, 4
 """The sizes of `WorkItem` and `Totals` in `attention/plan.cuh`."""
@@ -34,7 +39,10 @@ work item and KV head for each; Triton's wants several for each of its programs.
 
 TRITON_DECODE_ITEMS = 16
 
-_ITEMSIZE = {"float32": 4, "int32": 4, "int16": 2, "uint8": 1}
+SAMPLED_ROUNDS, ROUND_TILES = 4, 96
+"""Hopper's sampled decode has up to so many items for each CTA, if each has so many tiles."""
+
+_ITEMSIZE = {"float32": 4, "int32": 4, "int16": 2, "bfloat16": 2, "uint8": 1}
 
 
 class Capacity(NamedTuple):
@@ -104,21 +112,50 @@ class Sizes:
     def prefill_entries(self) -> int:
         return self.capacity.max_entries(self.rule, Phase.PREFILL)
 
+    @property
+    def _single_keys(self) -> bool:
+        return self.rule.prefill_keys == 1
+
     @cached_property
     def pass_blocks(self) -> int:
-        """The blocks that one pass holds, each with a score and an entry for every tile."""
-        block_bytes = self.capacity.num_q_heads * self.prefill_entries * 8
-        return min(self._largest[0], max(1, PREFILL_SCRATCH_BYTES // block_bytes))
+        """The blocks that one pass holds, with a score and a list's place for every entry."""
+        entries = self.capacity.num_q_heads * self.prefill_entries
+        if not self._single_keys:
+            return min(self._largest[0], max(1, PREFILL_SCRATCH_BYTES // (8 * entries)))
+        most = min(2 * PREFILL_SCRATCH_BYTES // (6 * entries), MAX_SAMPLED_PASS)
+        return min(self._largest[0], most - most % PASS_MULTIPLE or most or 1)
+
+    def line_keys(self, max_kv_len: int) -> int:
+        """The length that a batch's lists have room for. Those of single keys are long, so a batch
+        of shorter requests takes narrower ones and needs fewer passes."""
+        longest = self.capacity.max_kv_len
+        if not self._single_keys or self.pass_blocks == min(self._largest[0], MAX_SAMPLED_PASS):
+            return longest
+        return min(next_power_of_2(max_kv_len), longest)
+
+    def narrowed(self, max_kv_len: int) -> Self:
+        """For prefill's passes alone. It fits the buffers of this one."""
+        capacity = self.capacity._replace(max_kv_len=self.line_keys(max_kv_len))
+        return replace(self, capacity=capacity)
+
+    @cached_property
+    def _widths(self) -> list[Self]:
+        lengths = (1 << bits for bits in range(self.capacity.max_kv_len.bit_length() + 1))
+        return [self.narrowed(n) for n in set(map(self.line_keys, lengths))]
 
     @cached_property
     def target_splits(self) -> int:
-        """Decode is cut along the keys into about so many work items."""
+        """Decode is cut along the keys into about so many work items, in each of its rounds."""
         each = HOPPER_DECODE_CTAS[self.capacity.head_dim] if self.hopper else TRITON_DECODE_ITEMS
         return cdiv(each * self.multiprocessors * 15 // 16, self.capacity.num_kv_heads)
 
     @property
+    def max_rounds(self) -> int:
+        return SAMPLED_ROUNDS if self.hopper and self.rule.decode_keys == 1 else 1
+
+    @property
     def max_splits(self) -> int:
-        return self.target_splits + self.capacity.max_requests
+        return self.max_rounds * self.target_splits + self.capacity.max_requests
 
     @cached_property
     def plan_words(self) -> dict[str, int]:
@@ -127,6 +164,7 @@ class Sizes:
         words = {
             "totals": TOTALS_WORDS,
             "next_item": 1,
+            "next_split": 1,
             "split_lists": 1,
             "blocks": blocks * ITEM_WORDS,
             "probes": probes,
@@ -141,18 +179,20 @@ class Sizes:
         """What this rule needs, and no more."""
         heads, kv_heads, head_dim, requests, *_ = self.capacity
         tiles, rows = self.capacity.max_tiles, heads * self.routing.max_decode_rows
-        parts = self.hopper * LIST_PARTS * min(SPLIT_LISTS, self.pass_blocks * heads)
+        blocks = max(width.pass_blocks for width in self._widths)
+        entries = heads * max(width.pass_blocks * width.prefill_entries for width in self._widths)
+        parts = self.hopper * LIST_PARTS * min(SPLIT_LISTS, blocks * heads)
         shared = {
-            "scores": Buffer((self.pass_blocks, heads, self.prefill_entries)),
-            "lists": Buffer((self.pass_blocks, heads, self.prefill_entries), "int32"),
-            "counts": Buffer((self.pass_blocks, heads), "int32"),
-            "order": Buffer((self.pass_blocks * heads,), "int32"),
+            "scores": Buffer((entries,), "bfloat16" if self._single_keys else "float32"),
+            "lists": Buffer((entries,), "int32"),
+            "counts": Buffer((blocks, heads), "int32"),
+            "order": Buffer((blocks * heads,), "int32"),
             "partials": Buffer((self.max_splits, rows, head_dim + PARTIAL_TAIL)),
         }
         by_rule = {
             "seeds": Buffer((self._largest[1], heads, PROBE_ROWS)),
-            "voters": Buffer((self.pass_blocks, heads, self.rule.block_voters, head_dim), "int16"),
-            "voter_seeds": Buffer((self.pass_blocks, heads, self.rule.block_voters)),
+            "voters": Buffer((blocks, heads, self.rule.block_voters, head_dim), "int16"),
+            "voter_seeds": Buffer((blocks, heads, self.rule.block_voters)),
             "part_outs": Buffer((parts, BLOCK_ROWS, head_dim), "int16"),
             "part_sums": Buffer((parts, BLOCK_ROWS)),
             "listed": Buffer((requests, kv_heads, tiles), "uint8"),

@@ -16,6 +16,7 @@ SIZES = {
     "GOLDEN_STEP": rule.GOLDEN_STEP,
     "DRAW_BITS": rule.DRAW_BITS,
     "BIAS_BITS": rule.BIAS_BITS,
+    "BIAS_STEPS": rule.BIAS_STEPS,
     "QUERY_LEVELS": rule.QUERY_LEVELS,
     "LIST_PARTS": workspace.LIST_PARTS,
     "PARTIAL_TAIL": workspace.PARTIAL_TAIL,

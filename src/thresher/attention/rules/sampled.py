@@ -50,14 +50,13 @@ def _shares(logits: Tensor, always: Tensor, softmax: Softmax) -> Tensor:
 
 
 def _prefill_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
-    """Each entry's mean share over the block's queries, for which the voters stand."""
+    """Each key's mean share over the block's queries, for which the voters stand."""
     (block,), queries = run.items, run.queries(q)[0][:, 0]
     voters, sizes = voters_of(queries, BLOCK_ROWS // block.stride, q.dtype)
     last = torch.full((1, voters.shape[1]), block.end - 1, device=q.device)
     logits = run.logits(voters[:, None], last, softmax)
-    shares = _shares(logits, always, softmax).unflatten(-1, (-1, SAMPLED.prefill_keys)).sum(-1)
-    sizes = sizes[:, None, :, None]
-    return torch.where(sizes > 0, shares * sizes, 0.0).sum(2)
+    shares, sizes = _shares(logits, always, softmax), sizes[:, None, :, None]
+    return shares.mul_(sizes).masked_fill_(sizes == 0, 0.0).sum(2).bfloat16().float()
 
 
 def _decode_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
@@ -71,12 +70,12 @@ def _decode_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Ten
 
 def screen(q: Tensor, run: Run, softmax: Softmax) -> Tensor:
     """Blocks with any of a chunk's last BLOCK_ROWS queries keep all keys: a question sits there."""
-    seen, always = run.entries(SAMPLED.entry_keys(run.phase))
+    seen, always = run.entries(1)
     first = run.items[0]
     if run.phase is Phase.DECODE:
         scores = _decode_scores(q, run, softmax, always)
     elif first.end + BLOCK_ROWS <= first.request.kv_len:
-        scores = _prefill_scores(q, run, softmax, run.entries(1)[1])
+        scores = _prefill_scores(q, run, softmax, always)
     else:
         scores = seen.new_full((q.shape[1], *seen.shape), torch.inf, dtype=torch.float32)
     return scores.masked_fill(always, torch.inf).masked_fill(~seen, -1.0).transpose(0, 1)

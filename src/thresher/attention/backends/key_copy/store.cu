@@ -33,8 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constan
     high = fmaxf(high, fmaxf(values[i].x, values[i].y));
   }
   low = -quad_max(-low), high = quad_max(high);
-  u32 range;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(range) : "f"((high - low) * (1.f / 15)), "f"(low));
+  const u32 range = to_bfloat16(low, (high - low) * (1.f / 15));
   const auto [base, step] = from_bfloat16(range);
   auto code = [&](float value) { return (u32)min(__float2uint_rn((value - base) / step), 15u); };
   Codes codes = {};

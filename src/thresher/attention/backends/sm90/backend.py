@@ -19,7 +19,9 @@ class Backend(portable.Backend):
     hopper = True
     rules: ClassVar[Mapping[str, Kernels]] = {
         "screened": Kernels(launch.screen_screened, launch.attend, launch.decode_screened),
-        "sampled": Kernels(launch.screen_sampled, launch.attend_sampled, launch.decode_sampled),
+        "sampled": Kernels(
+            launch.screen_sampled, launch.attend_sampled, launch.decode_sampled, launch.list_sampled
+        ),
         "blasst": Kernels(blasst.screen, launch.attend, blasst.decode),
     }
 
@@ -40,5 +42,6 @@ class Backend(portable.Backend):
             return BreakEven(prefill=0.15, decode=0.15)
         return BreakEven(prefill=0.15, decode=0.5 if spec.rule.copies_keys else 1.0)
 
-    def signature(self, step: Step) -> None:
-        """Lengths reach its kernels through the plan alone."""
+    def signature(self, step: Step) -> object:
+        """Lengths reach its kernels through the plan, and through the width of the lists."""
+        return self.space.sizes.line_keys(step.max_kv_len)

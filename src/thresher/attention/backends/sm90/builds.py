@@ -19,6 +19,7 @@ ATTEND = {
     128: {"STEP_KEYS": 128, "Q_STAGES": 2, "K_STAGES": 3, "V_STAGES": 2},
     256: {"STEP_KEYS": 64, "Q_STAGES": 1, "K_STAGES": 2, "V_STAGES": 2},
 }
+GATHER = {"LOADER_REGISTERS": 56, "CONTROL_BYTES": 3 * CONTROL_BYTES}
 SCREEN = {
     64: {"WARPS": 16, "K_STAGES": 6, "SEGMENT_TILES": 32},
     128: {"WARPS": 16, "K_STAGES": 4, "SEGMENT_TILES": 64},
@@ -36,8 +37,9 @@ SAMPLED_DECODE = {
 }
 DECODE_WARPS = {64: 4, 128: 4, 256: 2}
 ATTEND_WARPS = 12
-QUEUE_BYTES = 1024
-"""A warp's share of `Control` in sampled_decode.cu."""
+LIST_WARPS = 4
+QUEUE_BYTES, LIST_BYTES = 1024, 2052
+"""A warp's share of `Control` in sampled_decode.cu and in sampled_list.cu."""
 
 
 class Variant(NamedTuple):
@@ -60,6 +62,7 @@ def _build(name: str, variant: Variant, warps: int, buffer_bytes: int, **own: in
 
 def attend(variant: Variant) -> Build:
     own = ATTEND[variant.head_dim] | {"ENTRY_KEYS": variant.entry_keys}
+    own |= GATHER if variant.entry_keys == 1 else {"LOADER_REGISTERS": 40}
     rows = own["Q_STAGES"] * BLOCK_ROWS + (own["K_STAGES"] + own["V_STAGES"]) * own["STEP_KEYS"]
     return _build("attend", variant, ATTEND_WARPS, rows * variant.head_dim * 2, **own)
 
@@ -80,8 +83,13 @@ def cluster(variant: Variant) -> Build:
 
 
 def sampled_screen(variant: Variant) -> Build:
-    own = {"VOTERS": BLOCK_ROWS // variant.query_stride, "ENTRY_KEYS": variant.entry_keys}
-    return _screen("sampled_screen", variant, **SAMPLED_SCREEN[variant.head_dim], **own)
+    voters = BLOCK_ROWS // variant.query_stride
+    return _screen("sampled_screen", variant, **SAMPLED_SCREEN[variant.head_dim], VOTERS=voters)
+
+
+def sampled_list(variant: Variant) -> Build:
+    own = {"WARPS": LIST_WARPS, "CONTROL_BYTES": LIST_WARPS * LIST_BYTES}
+    return _build("sampled_list", variant, LIST_WARPS, 0, **own)
 
 
 def _over_tiles(name: str, variant: Variant) -> Build:

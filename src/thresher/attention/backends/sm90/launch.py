@@ -9,6 +9,7 @@ from thresher.attention.backends.params import params
 from thresher.attention.backends.sm90 import builds
 from thresher.attention.backends.sm90.builds import Variant
 from thresher.attention.backends.triton import sampled, screened
+from thresher.attention.backends.triton.listing import make_lists
 from thresher.attention.backends.triton.order import sort_items
 from thresher.attention.backends.triton.parts import merge_parts
 from thresher.attention.backends.triton.passes import Pass
@@ -17,9 +18,12 @@ from thresher.attention.workspace import Workspace
 from thresher.gpu.devices import multiprocessors
 from thresher.gpu.launches import Launch
 from thresher.gpu.runtime import Kernel, kernel, tensor_map
-from thresher.paging.cache import PAGE_MULTIPLE
+from thresher.paging.cache import PAGE_MULTIPLE, row_units
 from thresher.policy.routing import MAX_DECODE_ROWS
 from thresher.policy.rule import BIAS_STEPS, BLOCK_ROWS, Phase
+
+ROW_UNITS = [f"{side}_{name}" for side in "kv" for name in ("unit_bytes", "per_page", "per_row")]
+"""See `Source` in load_keys.cuh."""
 
 
 def _rows(call: Call, space: Workspace) -> int:
@@ -63,20 +67,31 @@ def screen_sampled(call: Call, space: Workspace, part: Pass) -> list[Launch]:
     ]
 
 
+def list_sampled(call: Call, space: Workspace, part: Pass) -> Launch:
+    if call.skipping.prefill is None:
+        return make_lists(call, space, part)
+    own = {"counters": call.counters.get(Phase.PREFILL), "floor": space.sizes.rule.prefill_floor}
+    arguments = params(call, space, call.skipping.prefill, first_block=part.first_block, **own)
+    kernel = _kernel(builds.sampled_list, call, space)
+    return kernel.launch(part.blocks * call.num_q_heads, arguments)
+
+
 def attend(call: Call, space: Workspace, part: Pass) -> list[Launch]:
     whole = dict.fromkeys(("split_lists", "part_outs", "part_sums"))
+    unused = dict.fromkeys(("bias_step", *ROW_UNITS), 0)
     return [
         sort_items(call, space, part, multiprocessors(space.device)),
-        _launch(builds.attend, call, space, bias_step=0.0, **whole, **_blocks_of(call, part)),
+        _launch(builds.attend, call, space, **unused, **whole, **_blocks_of(call, part)),
     ]
 
 
 def attend_sampled(call: Call, space: Workspace, part: Pass) -> list[Launch]:
     scale, cap = call.softmax.base2
     bias_step = 1 / (BIAS_STEPS * (cap or scale))
+    units = dict(zip(ROW_UNITS, row_units(call.kv.k) + row_units(call.kv.v), strict=True))
     return [
         sort_items(call, space, part, multiprocessors(space.device), splits=True),
-        _launch(builds.attend, call, space, bias_step=bias_step, **_blocks_of(call, part)),
+        _launch(builds.attend, call, space, bias_step=bias_step, **_blocks_of(call, part), **units),
         merge_parts(call, space, part),
     ]
 

@@ -1,9 +1,11 @@
 // Decode under the `sampled` rule: screen, list and attend in one pass over the key copy.
 //
-// An item is one split of one request for one KV head. Its warps take tiles in turn and never wait
-// for each other. A warp streams the copy through buffers of its own, scores it with 8-bit
-// products, queues the keys that it draws, and attends to them a batch at a time.
+// An item is one split of one request for one KV head. The warps of all the request's splits take
+// its tiles in turn, since the keys that matter lie close together. A warp streams the copy through
+// buffers of its own, scores it with 8-bit products, queues the keys that it draws, and attends to
+// them a batch at a time. Some items draw several times the mean, so CTAs claim them as they go.
 #include "attention/backends/key_copy/layout.cuh"
+#include "attention/backends/sm90/draws.cuh"
 #include "attention/backends/sm90/gather.cuh"
 
 constexpr int BOXES = TILE_KEYS / BOX, STAGE_BYTES = BOXES * BOX_BYTES;
@@ -19,6 +21,7 @@ struct Control {
   Pick queues[WARPS][QUEUE];
   u64 landed[WARPS][COPY_STAGES];
   float seeds[WARPS][8 * HALVES];
+  int next_item;
 };
 
 // d[16, 8] += a[16, 32] b[8, 32]^T, of unsigned and signed bytes.
@@ -27,18 +30,6 @@ DEVICE void byte_mma(int* d, const u32* a, const u32* b) {
       "{%0,%1,%2,%3};"
       : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
-// See `rules/draws.py`.
-DEVICE u32 salt_of(u32 layer, u32 head, u32 position) {
-  u32 mixed = position * FIRST_FACTOR + head * SECOND_FACTOR + layer * THIRD_FACTOR;
-  mixed = (mixed ^ mixed >> 15) * FIRST_FACTOR;
-  mixed = (mixed ^ mixed >> 15) * SECOND_FACTOR;
-  return mixed ^ mixed >> 15;
-}
-
-DEVICE float draw(u32 salt, u32 entry) {
-  return ((salt + entry * (u32)GOLDEN_STEP >> 32 - DRAW_BITS) + 0.5f) / (1 << DRAW_BITS);
 }
 
 // Products are keys by rows. A thread has keys lane / 4 and lane / 4 + 8 of a box, and COLUMNS
@@ -148,7 +139,8 @@ struct Stream {
   unsigned char* buffers;
   u64* landed;
   u32& turn;
-  int kv_len, seed_tile, first_tile, count;  // seed_tile is -1 if it has none; count includes it
+  int kv_len, seed_tile;          // -1 if it has none
+  int first_tile, stride, count;  // the count includes the seed tile
   int requested = 0;
   int2 ahead;  // the lane's page in the next window, and its box in that page
   const unsigned char* source;
@@ -156,7 +148,7 @@ struct Stream {
   // A box past the request's end stands in as its last one, and is masked.
   DEVICE void look_ahead(int first) {
     const int n = first + threadIdx.x % 32 / BOXES - (seed_tile >= 0);
-    const int tile = n < 0 ? seed_tile : first_tile + n * WARPS;
+    const int tile = n < 0 ? seed_tile : first_tile + n * stride;
     const u32 key = min(tile * TILE_KEYS + (int)threadIdx.x % BOXES * BOX, kv_len - 1);
     ahead = {__ldg(pages + key / p.page_size), (int)(key % p.page_size / BOX)};
   }
@@ -246,10 +238,9 @@ DEVICE void report(const Params& p, const WorkItem& split, int first_head, int k
 
 // The tiles that are always kept are dealt, a box at a time, to all warps of all the request's
 // splits, or the few that met them would finish long after the others.
-DEVICE void deal_kept_boxes(const Params& p, const WorkItem& split, int number, int first_head,
+DEVICE void deal_kept_boxes(const Params& p, const WorkItem& split, int own, int first_head,
                             int local, Queue& queue) {
-  const int lane = threadIdx.x % 32,
-            own = (number - split.first_sibling) * WARPS + threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
   FOR_ROLLED (int box = own;; box += split.siblings * WARPS) {
     const int first = (box < BOXES ? box : box + (local - 1) * BOXES) * BOX;
     if (first >= split.kv_len) return;
@@ -264,15 +255,23 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
                          Control& control, unsigned char* buffers, u32& turn) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const int local = max((split.position - LOCAL_KEYS) / TILE_KEYS, 1);
-  const int first_tile = max(split.first_tile, 1) + warp, end_tile = min(split.end_tile, local);
+  const int own = (number - split.first_sibling) * WARPS + warp, stride = split.siblings * WARPS;
   const int seed_tile = warp ? local + warp - 1 : 0;
   const bool seeds_too = seed_tile * TILE_KEYS < split.kv_len;
   const int* pages = p.page_table + split.request * p.table_stride;
   const i64 head_bytes = (i64)((p.page_size + BOX - 1) / BOX) * BOX_BYTES;
-  const int own_tiles = max(end_tile - first_tile + WARPS - 1, 0) / WARPS;
-  Stream stream = {
-      p,    pages,        p.key_copy + kv_head * head_bytes, buffers,    control.landed[warp],
-      turn, split.kv_len, seeds_too ? seed_tile : -1,        first_tile, own_tiles + seeds_too};
+  const int own_tiles = (local - 2 - own + stride) / stride;
+  Stream stream = {p,
+                   pages,
+                   p.key_copy + kv_head * head_bytes,
+                   buffers,
+                   control.landed[warp],
+                   turn,
+                   split.kv_len,
+                   seeds_too ? seed_tile : -1,
+                   1 + own,
+                   stride,
+                   own_tiles + seeds_too};
   stream.start();
 
   const int first_head = kv_head * p.group;
@@ -284,7 +283,7 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
       __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(own_threshold)));
   const u32 salt = salt_of(p.layer, p.first_head + first_head, split.position);
   Queue queue = {control.queues[warp]};
-  deal_kept_boxes(p, split, number, first_head, local, queue);
+  deal_kept_boxes(p, split, own, first_head, local, queue);
   if (seeds_too)
     screen.seed(p, split, stream.wait(), seed_tile, control.seeds[warp]), stream.advance();
   else if (lane < 8 * HALVES)
@@ -294,8 +293,8 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
   merge_seeds(p, split, kv_head, control, seeds);
 
   // The last turn only empties the queue, so that `attend` is compiled once.
-  FOR_ROLLED (int tile = first_tile;; tile += WARPS) {
-    const bool done = tile >= end_tile;
+  FOR_ROLLED (int tile = 1 + own;; tile += stride) {
+    const bool done = tile >= local;
     if (done) queue.pad();
     queue.drain(p, pages, kv_head, rows);
     if (done) break;
@@ -329,12 +328,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     barrier_init(control.landed[warp][threadIdx.x % 32], 1), fence_async();
   __syncwarp();
   u32 turn = 0;
-  FOR_ROLLED (int item = blockIdx.x; item < items; item += gridDim.x) {
+  FOR_ROLLED (int item = blockIdx.x; item < items; item = control.next_item) {
     // Heads differ in what they gather, so a multiprocessor's CTAs should not all have the same
     // one.
     const int number = item / num_kv_heads, kv_head = (item + number) % num_kv_heads;
     const WorkItem split = p.splits[number];
     attend_split(p, split, number, kv_head, control, buffers + warp * WARP_BYTES, turn);
+    // Each item makes one claim, so the counter ends at 0.
+    if (threadIdx.x == 0)
+      control.next_item =
+          items > gridDim.x ? gridDim.x + atomicInc(p.next_split, items - 1) : items;
     finish(p, split, kv_head, buffers, WARP_BYTES,
            siblings_of(split, number, kv_head, num_kv_heads));
   }

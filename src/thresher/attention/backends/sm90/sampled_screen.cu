@@ -1,5 +1,5 @@
-// Prefill's screen under the `sampled` rule: scores[block, head, entry] is the sum of
-// exp2(logit - seed) over the block's voters and the entry's keys.
+// Prefill's screen under the `sampled` rule: scores[block, head, key] is the sum of
+// exp2(logit - seed) over the block's voters.
 //
 // A unit is the voters of one (block, head). Each computing warp of a persistent CTA keeps 16
 // voters in registers. A CTA's units share a KV head and a request, so one more warp streams a
@@ -7,10 +7,9 @@
 #include "attention/backends/sm90/pages.cuh"
 
 constexpr int STEP_KEYS = 128, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
-constexpr int STEP_ENTRIES = STEP_KEYS / ENTRY_KEYS, TILE_ENTRIES = TILE_KEYS / ENTRY_KEYS;
 // A quad of lanes holds two voters.
-constexpr int UNIT_LANES = 2 * VOTERS, UNITS = WARPS * 32 / UNIT_LANES;
-static_assert(ENTRY_KEYS == 16 && STEP_ENTRIES == 8 && (VOTERS == 4 || VOTERS == 8));
+constexpr int UNIT_QUADS = VOTERS / 2, UNIT_LANES = 4 * UNIT_QUADS, UNITS = WARPS * 32 / UNIT_LANES;
+static_assert(VOTERS == 4 || VOTERS == 8);
 
 struct Params {
   TensorMap k_map;
@@ -21,7 +20,7 @@ struct Params {
   int* next_item;
   const unsigned short* voters;
   const float* voter_seeds;
-  float* scores;
+  unsigned short* scores;  // bfloat16
   i64 table_stride;
   int first_block, max_blocks, num_q_heads, group, page_size, max_entries;
   float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
@@ -45,8 +44,20 @@ DEVICE Unit unit_of(const Params& p, int number, int kv_head) {
   return {block.request, index * p.num_q_heads + kv_head * p.group + number % p.group, end_tile};
 }
 
-DEVICE void score_entries(const Params& p, Control& control, u32 buffers, u32 turn, Unit unit,
-                          int first_tile, int end_tile) {
+// Sums pairs of bfloat16 with the lanes `distance` away. Each keeps every other pair.
+template <int COUNT>
+DEVICE void halve(u32* pairs, int distance) {
+  const bool upper = threadIdx.x & distance;
+  FOR_UNROLLED (int i = 0; i < COUNT / 2; ++i) {
+    const u32 own = upper ? pairs[2 * i + 1] : pairs[2 * i];
+    const u32 theirs =
+        __shfl_xor_sync(ALL_LANES, upper ? pairs[2 * i] : pairs[2 * i + 1], distance);
+    asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(pairs[i]) : "r"(own), "r"(theirs));
+  }
+}
+
+DEVICE void score_keys(const Params& p, Control& control, u32 buffers, u32 turn, Unit unit,
+                       int first_tile, int end_tile) {
   const int lane = threadIdx.x % 32;
   u32 q[HEAD_DIM / 4];
   float shift[2];
@@ -57,28 +68,28 @@ DEVICE void score_entries(const Params& p, Control& control, u32 buffers, u32 tu
       q[2 * i + which] = unit.end_tile ? pairs[4 * i + lane % 4] : 0;
     shift[which] = unit.end_tile ? -p.voter_seeds[voter] : 0.f;
   }
-  float* line = p.scores + (i64)unit.line * p.max_entries;
-  const int end_entry = lane % UNIT_LANES < STEP_ENTRIES ? unit.end_tile * TILE_ENTRIES : 0;
+  u32* line = (u32*)(p.scores + (i64)unit.line * p.max_entries) + lane % UNIT_LANES;
 
   float dots[TILE_KEYS / 2];
-  FOR_ROLLED (int tile = first_tile; tile < end_tile; tile += 2, ++turn) {
+  FOR_ROLLED (int tile = first_tile; tile < end_tile; ++turn) {
     control.k.wait_full(turn);
-    float sums[STEP_ENTRIES];
-    FOR_UNROLLED (int half = 0; half < 2; ++half) {
+    FOR_UNROLLED (int half = 0; half < 2; ++half, ++tile) {
       tile_dots<STEP_KEYS>(dots, q,
                            buffers + turn % K_STAGES * STEP_BYTES + half * TILE_KEYS * ROW_BYTES);
       if (half) control.k.release(turn);
       FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2; ++i) {
         const float dot = SOFTCAP ? tanh_fast(dots[i] * p.scale) : dots[i];
-        const float share = exp2_fast(fmaf(dot, SOFTCAP ? p.cap : p.scale, shift[i / 2 % 2]));
-        float& sum = sums[half * TILE_ENTRIES + i / 8];
-        sum = i % 8 ? sum + share : share;
+        dots[i] = exp2_fast(fmaf(dot, SOFTCAP ? p.cap : p.scale, shift[i / 2 % 2]));
       }
+      u32 pairs[TILE_KEYS / 8];
+      FOR_UNROLLED (int i = 0; i < TILE_KEYS / 8; ++i)
+        pairs[i] = to_bfloat16(dots[4 * i] + dots[4 * i + 2], dots[4 * i + 1] + dots[4 * i + 3]);
+      halve<TILE_KEYS / 8>(pairs, 4);
+      if (UNIT_QUADS == 4) halve<TILE_KEYS / 16>(pairs, 8);
+      if (tile > 0 && tile < unit.end_tile)
+        FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2 / UNIT_LANES; ++i)
+          line[tile * (TILE_KEYS / 2) + i * UNIT_LANES] = pairs[i];
     }
-    float score = scatter_sums<STEP_ENTRIES>(sums);
-    if (UNIT_LANES > STEP_ENTRIES) score += __shfl_xor_sync(ALL_LANES, score, STEP_ENTRIES);
-    const int entry = tile * TILE_ENTRIES + lane % STEP_ENTRIES;
-    if (entry >= TILE_ENTRIES && entry < end_entry) line[entry] = score;
   }
 }
 
@@ -113,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
                      p.page_table + __reduce_max_sync(ALL_LANES, request) * p.table_stride,
                      p.page_size, kv_head, first_tile, end_tile);
       else
-        score_entries(p, control, base, turn, own, first_tile, end_tile);
+        score_keys(p, control, base, turn, own, first_tile, end_tile);
       turn += (end_tile - first_tile + 1) / 2;
     }
     __syncthreads();

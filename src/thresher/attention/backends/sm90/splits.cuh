@@ -14,6 +14,7 @@ struct Params {
   const unsigned short* q;
   float* partials;
   int* arrivals;
+  u32* next_split;
   const float* thresholds;  // this and the next five may be null
   const unsigned char* listed;
   const int* listed_counts;

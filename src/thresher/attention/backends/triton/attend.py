@@ -42,10 +42,10 @@ def _listed(
     if ENTRY_KEYS == TILE_KEYS:
         return tl.load(entries + step) * TILE_KEYS + lane, 0.0
     else:
-        places = step * (TILE_KEYS // ENTRY_KEYS) + lane // ENTRY_KEYS
+        places = step * TILE_KEYS + lane
         listed = tl.load(entries + places, places < count, 0)
         biases = tl.where(places < count, (listed & BIAS_MASK) / BIAS_STEPS, -INF)
-        return (listed >> BIAS_BITS) * ENTRY_KEYS + lane % ENTRY_KEYS, biases[None, :]
+        return listed >> BIAS_BITS, biases[None, :]
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])

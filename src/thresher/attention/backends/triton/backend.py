@@ -20,12 +20,12 @@ from thresher.gpu.devices import is_hopper, multiprocessors
 from thresher.gpu.launches import Launch
 from thresher.integers import next_power_of_2
 from thresher.policy.routing import BreakEven, Routing
-from thresher.policy.rule import BIAS_BITS, SAMPLED, Phase
+from thresher.policy.rule import BIAS_BITS, Phase
 from thresher.policy.workspace import Sizes
 
 HEAD_DIMS = (64, 128, 256)
 DTYPES = (torch.bfloat16, torch.float16)
-MAX_SAMPLED_LEN = SAMPLED.prefill_keys << 31 - BIAS_BITS
+MAX_SAMPLED_LEN = 1 << 31 - BIAS_BITS
 """What an entry of a list has bits for."""
 
 _sizes = lru_cache(maxsize=256)(Sizes)
@@ -38,6 +38,7 @@ class Kernels(NamedTuple):
     attend: Callable[[Call, Workspace, Pass], list[Launch]]  # over prefill's lists
     # All three stages. Given a table of scores by request, it fills that too.
     decode: Callable[[Call, Workspace, Tensor | None], list[Launch]]
+    make_lists: Callable[[Call, Workspace, Pass], Launch] = make_lists  # from prefill's scores
 
 
 class Backend:
@@ -96,10 +97,13 @@ class Backend:
     def attend(self, call: Call) -> list[Launch]:
         kernels, space, phases = self._kernels, self.space, call.step.phases
         launches = kernels.decode(call, space, None) if Phase.DECODE in phases else []
-        for part in passes(call, space) if Phase.PREFILL in phases else ():
+        if Phase.PREFILL not in phases:
+            return launches
+        space = space.narrowed(call.step.max_kv_len)
+        for part in passes(call, space):
             if call.skipping.prefill is not None:
                 launches += kernels.screen(call, space, part)
-            launches.append(make_lists(call, space, part))
+            launches.append(kernels.make_lists(call, space, part))
             launches += kernels.attend(call, space, part)
         return launches
 
@@ -110,10 +114,11 @@ class Backend:
         by_request = torch.full(shape, -1.0, device=space.device)
         skip_all = Thresholds(torch.full((1, heads), torch.inf, device=space.device))
         self._kernels.decode(replace(call, skipping=Skipping(decode=skip_all)), space, by_request)
-        by_block = [space.scores[:0]]
+        blocks = int(space.totals[TOTAL_BLOCKS.value])
+        by_block = space.scores.new_empty(blocks, heads, sizes.prefill_entries)
         for part in passes(call, space):
-            space.scores.fill_(-1.0)
+            own = by_block[part.first_block : part.first_block + part.blocks].view(-1)
+            scores = space.scores[: len(own)].fill_(-1.0)
             self._kernels.screen(call, space, part)
-            by_block.append(space.scores[: part.blocks].clone())
-        prefill = torch.cat(by_block)[: int(space.totals[TOTAL_BLOCKS.value])]
-        return {Phase.PREFILL: prefill, Phase.DECODE: by_request}
+            own.copy_(scores)
+        return {Phase.PREFILL: by_block, Phase.DECODE: by_request}

@@ -62,7 +62,7 @@ def _list(
         if FLOOR < 1:
             listed = entries << BIAS_BITS
         if thresholds is not None:
-            own = tl.load(scores + lines + entries, keep, 0.0)
+            own = tl.load(scores + lines + entries, keep, 0.0).to(tl.float32)
             if FLOOR < 1:
                 chance = draws(layer, first_head + heads[:, None], position, entries)
                 keep &= own >= bars[:, None] * tl.maximum(chance, FLOOR)
@@ -84,7 +84,7 @@ def _list(
 def make_lists(call: Call, space: Workspace, part: Pass) -> Launch:
     num_q_heads, thresholds = call.num_q_heads, call.skipping.prefill
     rule = space.sizes.rule
-    width = 256 * TILE_KEYS // rule.prefill_keys
+    width = min(256 * TILE_KEYS // rule.prefill_keys, 1024)
     heads = min(num_q_heads & -num_q_heads, 1024 // width)
     return launch_triton(
         _list,

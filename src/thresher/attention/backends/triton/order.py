@@ -25,7 +25,7 @@ CLASSES = 14
 SPLIT_CLASSES = tl.constexpr(4)
 """A list of more than half a share is worth cutting into parts..."""
 
-MIN_SPLIT_SHARE = tl.constexpr(256.0)
+MIN_SPLIT_SHARE = tl.constexpr(4096.0)
 """...if each part then has several steps."""
 
 SPLIT_LISTS = tl.constexpr(workspace.SPLIT_LISTS)

@@ -6,7 +6,7 @@ import triton.language as tl
 from thresher.attention.backends.triton.arguments import LENGTH_ARGUMENTS
 from thresher.attention.backends.triton.items import load_queries_of
 from thresher.attention.backends.triton.passes import Pass
-from thresher.attention.backends.triton.tiles import BLOCK_ROWS, query_offsets
+from thresher.attention.backends.triton.tiles import BLOCK_ROWS, INF, query_offsets
 from thresher.attention.call import Call
 from thresher.attention.workspace import Workspace
 from thresher.gpu.launches import Launch, launch_triton
@@ -38,15 +38,20 @@ def _merge_parts(
     _request, token, num_rows, _position = load_queries_of(
         blocks, first_block + line // num_q_heads
     )
-    slots = (number * PARTS + tl.arange(0, PARTS)[:, None]) * BLOCK_ROWS + rows[None, :]
-    real = (rows < num_rows)[None, :]
-    sums = tl.load(part_sums + slots, real, 0.0)
-    shares = tl.exp2(sums - tl.max(sums, 0)[None, :])
-    columns = tl.arange(0, HEAD_DIM)[None, None, :]
-    parts = tl.load(part_outs + slots[:, :, None] * HEAD_DIM + columns, real[:, :, None], 0.0)
-    merged = tl.sum(parts.to(tl.float32) * shares[:, :, None], 0) / tl.sum(shares, 0)[:, None]
+    slots, real = number * PARTS * BLOCK_ROWS + rows[:, None], rows[:, None] < num_rows
+    columns = tl.arange(0, HEAD_DIM)[None, :]
+    # Each thread has the sums of its own rows, so nothing passes through shared memory.
+    top, total = tl.full([ROWS, 1], -INF, tl.float32), tl.zeros([ROWS, 1], tl.float32)
+    merged = tl.zeros([ROWS, HEAD_DIM], tl.float32)
+    for part in tl.static_range(PARTS):
+        own = slots + part * BLOCK_ROWS
+        log_sum = tl.load(part_sums + own, real, 0.0)
+        best = tl.maximum(top, log_sum)
+        decay, share = tl.exp2(top - best), tl.exp2(log_sum - best)
+        values = tl.load(part_outs + own * HEAD_DIM + columns, real, 0.0).to(tl.float32)
+        top, total, merged = best, total * decay + share, merged * decay + values * share
     offsets = query_offsets(out_strides, token + rows, line % num_q_heads, HEAD_DIM)
-    tl.store(out + offsets, merged, (rows < num_rows)[:, None])
+    tl.store(out + offsets, merged / total, real)
 
 
 def merge_parts(call: Call, space: Workspace, part: Pass) -> Launch:

@@ -30,7 +30,7 @@ from thresher.attention.backends.triton.tiles import (
 )
 from thresher.attention.call import Step
 from thresher.attention.workspace import Workspace
-from thresher.policy import routing
+from thresher.policy import routing, workspace
 
 MIN_SPLIT_TILES = tl.constexpr(8)
 
@@ -115,6 +115,8 @@ def _plan(
     EACH: tl.constexpr,
     TAIL_BLOCKS: tl.constexpr,
     MULTIPLE: tl.constexpr,
+    MAX_ROUNDS: tl.constexpr,
+    ROUND_TILES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     request, lane = tl.program_id(0), tl.arange(0, WIDTH)
@@ -128,8 +130,9 @@ def _plan(
         )
         all_tiles += tl.sum(decode_tiles)
         longest = tl.maximum(longest, tl.max(prefill_tiles))
+    rounds = tl.minimum(tl.maximum(all_tiles // (target_splits * ROUND_TILES), 1), MAX_ROUNDS)
     # Even, so that no split cuts a `blasst` tile.
-    split_tiles = tl.maximum(tl.cdiv(all_tiles, 2 * target_splits) * 2, MIN_SPLIT_TILES)
+    split_tiles = tl.maximum(tl.cdiv(all_tiles, 2 * rounds * target_splits) * 2, MIN_SPLIT_TILES)
     first_block, first_probe, first_split = 0, 0, 0
     for start in range(0, request, WIDTH):
         their_blocks, their_probes, _t, their_tiles = _work_of(
@@ -205,5 +208,7 @@ def fill(space: Workspace, step: Step) -> None:
         EACH=each,
         TAIL_BLOCKS=tail_blocks,
         MULTIPLE=multiple,
+        MAX_ROUNDS=sizes.max_rounds,
+        ROUND_TILES=workspace.ROUND_TILES,
         WIDTH=128,
     )

@@ -32,7 +32,6 @@ from thresher.gpu.launches import Launch, launch_triton
 from thresher.integers import cdiv, next_power_of_2
 from thresher.policy import rule
 
-TILE_ENTRIES = tl.constexpr(rule.TILE_KEYS // rule.SAMPLED.prefill_keys)
 DOT_ROWS = tl.constexpr(16)
 """The fewest that a product can have."""
 
@@ -124,12 +123,15 @@ def _seed_voters(
     local, end = tl.maximum(_screened_tiles(blocks, first_block + index), 1), position + num_rows
     first_line = index.to(tl.int64) * num_q_heads + kv_head * GROUP
     members = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    lines = scores + (first_line + members) * max_tiles * TILE_ENTRIES
-    for start in range((local - 1) * TILE_ENTRIES, tl.cdiv(end * TILE_ENTRIES, TILE_KEYS), 256):
-        entries = start + tl.arange(0, 256)[None, :]
-        entries = tl.where(entries < local * TILE_ENTRIES, entries % TILE_ENTRIES, entries)
-        seen = entries * (TILE_KEYS // TILE_ENTRIES) < end
-        tl.store(lines + entries, INF, seen & (members < GROUP))
+    lines = scores + (first_line + members) * max_tiles * TILE_KEYS
+    infinite = tl.full([1, 1], INF, tl.float32)
+    for start in range(local * TILE_KEYS, end, 1024):
+        kept = start + tl.arange(0, 1024)[None, :]
+        tl.store(lines + kept, infinite, (kept < end // 8 * 8) & (members < GROUP))
+    # The rest, apart so that the loop's stores are whole vectors.
+    rest = tl.arange(0, 2 * TILE_KEYS)[None, :]
+    rest = tl.where(rest < TILE_KEYS, rest, end - 1 - rest % 8)
+    tl.store(lines + rest, infinite, (rest >= 0) & (rest < end) & (members < GROUP))
     if local == 1:
         return
 
@@ -195,17 +197,15 @@ def _screen_sampled(
     seeds = tl.load(voter_seeds + slots, real, INF)
     pages = page_table + tl.max(tl.where(live, request, 0)).to(tl.int64) * table_stride
     scale *= head_scale(k_scales, kv_head)
-    targets = scores + lines[:, None] * max_tiles * TILE_ENTRIES + tl.arange(0, TILE_ENTRIES)
+    targets = scores + lines[:, None] * max_tiles * TILE_KEYS + tl.arange(0, TILE_KEYS)
     for tile in range(first_tile, end_tile):
         keys = tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
         tile_k = load_tile(k, k_strides, pages, kv_head, keys, None, PAGE_SIZE, HEAD_DIM)
         shares = tl.exp2(
             to_logits(tl.dot(own, tile_k.to(own.dtype).T), scale, cap) - seeds[:, None]
         )
-        shares = tl.reshape(shares, [UNITS, VOTERS, TILE_ENTRIES, TILE_KEYS // TILE_ENTRIES])
-        tl.store(
-            targets + tile * TILE_ENTRIES, tl.sum(tl.sum(shares, 3), 1), (tile < ends)[:, None]
-        )
+        summed = tl.sum(tl.reshape(shares, [UNITS, VOTERS, TILE_KEYS]), 1)
+        tl.store(targets + tile * TILE_KEYS, summed, (tile < ends)[:, None])
 
 
 def _voter_arguments(call: Call, space: Workspace, part: Pass) -> dict[str, object]:

@@ -1,0 +1,106 @@
+// What the warps of `attend` share: its arguments, its buffers, and the item that they work on.
+#pragma once
+#include "attention/backends/sm90/pages.cuh"
+
+constexpr int LOADER_WARPS = 4, COMPUTE_WARPS = 8;
+// Single keys are gathered, and carry a bias for their logits. Their longest lists would keep a CTA
+// busy after all others are done, so they are cut into parts.
+constexpr bool GATHERS = ENTRY_KEYS == 1;
+constexpr int PARTS = GATHERS ? LIST_PARTS : 1;
+constexpr int STEP_ENTRIES = STEP_KEYS / ENTRY_KEYS;
+// Lists run newest first, so the causal mask cuts only their first steps. A list of tiles is padded
+// at its front, and one of keys at its back.
+constexpr int MASKED_STEPS = BLOCK_ROWS / STEP_KEYS + !GATHERS;
+constexpr int MASKED_TILES = MASKED_STEPS * STEP_KEYS / TILE_KEYS;
+constexpr int Q_BYTES = BLOCK_ROWS * HEAD_DIM * 2, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
+constexpr int K_OFFSET = Q_STAGES * Q_BYTES, V_OFFSET = K_OFFSET + K_STAGES * STEP_BYTES;
+
+struct Params {
+  TensorMap q_map, k_map, v_map;
+  const WorkItem* blocks;
+  const Totals* totals;
+  const int* page_table;
+  const int* lists;
+  const int* counts;
+  const int* order;
+  int* next_item;
+  const float* sinks;
+  unsigned short* out;
+  const int* split_lists;  // these three are null unless lists are cut
+  unsigned short* part_outs;
+  float* part_sums;
+  const unsigned short *k, *v;  // these, and the next two lines, are for single keys
+  i64 k_head_stride, v_head_stride;
+  u32 k_unit_bytes, k_per_page, k_per_row, v_unit_bytes, v_per_page, v_per_row;
+  i64 table_stride, out_token_stride, out_head_stride;
+  int first_block, max_blocks, num_q_heads, group, page_size, max_entries;
+  float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
+  float bias_step;   // in the units of a dot, or of its tanh
+};
+
+struct Item {
+  Block block;
+  int head, list, count, steps;
+  int padding;  // places before the list's first entry; negative for a later part of a list
+  int part;     // its slot in part_outs, or -1 for a whole list
+  int masked_tiles[MASKED_TILES];
+};
+
+struct Control {
+  // In the units of a dot, and in the order of `bias_place`.
+  alignas(16) float biases[K_STAGES][GATHERS ? STEP_KEYS : 4];
+  Item items[Q_STAGES];
+  Ring<Q_STAGES> q;
+  Ring<K_STAGES> k;
+  Ring<V_STAGES> v;
+};
+
+// A thread's four columns of each sixteen lie together.
+DEVICE int bias_place(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+}
+
+// -1 for padding.
+DEVICE int listed(const Params& p, const Item& item, int place) {
+  const bool real = (u32)(place - item.padding) < item.count;
+  return real ? __ldg(p.lists + (i64)item.list * p.max_entries + place - item.padding) : -1;
+}
+
+// One warp hands the others item `index`, and copies its queries. Past the last, it has no steps.
+DEVICE Item publish(const Params& p, Control& control, u32 buffers, int index, u32 q_turn) {
+  const int num_blocks = min(p.totals->blocks - p.first_block, p.max_blocks);
+  const int cut = PARTS > 1 ? __ldg(p.split_lists) : 0;
+  const bool is_part = index < cut * PARTS;
+  const int rank = is_part ? index / PARTS : index - cut * (PARTS - 1);
+  Item item = {};
+  if (rank < num_blocks * p.num_q_heads) {
+    item.list = p.order[rank], item.head = item.list % p.num_q_heads;
+    item.block = block_of(p.blocks[p.first_block + item.list / p.num_q_heads]);
+    item.count = p.counts[item.list], item.part = is_part ? index : -1;
+    item.steps = (item.count + STEP_ENTRIES - 1) / STEP_ENTRIES;
+    item.padding = GATHERS ? 0 : item.steps * STEP_ENTRIES - item.count;
+    if (is_part) {
+      const int first_step = item.steps * (index % PARTS) / PARTS;
+      item.steps = item.steps * (index % PARTS + 1) / PARTS - first_step;
+      item.padding -= first_step * STEP_ENTRIES;
+    }
+    if (!GATHERS)
+      FOR_UNROLLED (int i = 0; i < MASKED_TILES; ++i) item.masked_tiles[i] = listed(p, item, i);
+  }
+  control.q.wait_empty(q_turn);
+  if (threadIdx.x % 32 == 0) {
+    u64& full = control.q.full[q_turn % Q_STAGES];
+    control.items[q_turn % Q_STAGES] = item;
+    barrier_expect(full, item.steps ? Q_BYTES : 0);
+    if (item.steps)
+      FOR_UNROLLED (int slab = 0; slab < SLABS; ++slab)
+        copy_box(buffers + q_turn % Q_STAGES * Q_BYTES + slab * BLOCK_ROWS * ROW_BYTES, p.q_map,
+                 full, slab * 64, item.block.token, item.head, 0);
+  }
+  return item;
+}
+
+// Called late, so that the item goes to a CTA that is about to be free.
+DEVICE int claim(const Params& p) {
+  return gridDim.x + __shfl_sync(ALL_LANES, threadIdx.x % 32 ? 0 : atomicAdd(p.next_item, 1), 0);
+}
