@@ -29,6 +29,7 @@ from thresher.dsa.backends.triton import writes
 from thresher.dsa.backends.triton.indexer import gather_keys
 from thresher.dsa.backends.triton.plan import Plan
 from thresher.dsa.backends.triton.slots import find_slots
+from thresher.dsa.scorer import own_logits
 from thresher.dsa.synthetic import Source
 from thresher.paging import key_copy
 from thresher.policy.rule import RULES, SAMPLED
@@ -70,7 +71,7 @@ def dsa():
     q, weights = writes.quantise_queries(q, torch.zeros(2, 64))
     plan = Plan(2, 64, Shard(), 1 << 20, source.device)
     plan.fill(batch, 2, 128)
-    dsa_device.own_logits(q, weights, cache, plan, range(2))
+    own_logits(q, weights, cache, plan, range(2))
     gather_keys(cache, batch.page_table[0], batch.kv_lens, 128)
     rows = source.mla_queries(16)
     writes.write_index_keys(cache, slots, rows[:, 0, :128])

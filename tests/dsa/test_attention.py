@@ -6,7 +6,7 @@ from dsa_cases import make_case
 from torch.nn.functional import scaled_dot_product_attention
 
 from thresher import ThresherError, dsa
-from thresher.dsa import caches, dispatch, operations, reference, warmup
+from thresher.dsa import caches, operations, reference, warmup
 
 
 def test_an_indexer_page_holds_all_values_and_then_all_scales():
@@ -80,23 +80,13 @@ def test_a_failed_variant_is_named_and_the_others_go_on(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("peer_ms", "right", "chosen"), [(0.5, True, True), (0.5, False, False), (0.99, True, False)]
-)
-def test_a_peer_must_be_right_and_faster(peer_ms, right, chosen, monkeypatch):
-    variant = dispatch.Variant.of(dispatch.FLASH_MLA, torch.zeros(1, 8), torch.zeros(1))
-    monkeypatch.setattr(dispatch, "to_peers", peers := set())
-    monkeypatch.setattr(dispatch, "_milliseconds", lambda *_: peer_ms if peers else 1.0)
-    assert dispatch.decide(variant, lambda: torch.tensor(right or not peers), torch.equal) is chosen
-    assert peers == ({variant} if chosen else set())
-
-
-@pytest.mark.parametrize(
     ("field", "change", "message"),
     [
         ("weights", lambda t: t[:, :3], r"weights must be float32 \[3, 8\]"),
         ("index_cache", lambda t: t[:, ::2], "each page of cache must be contiguous"),
         ("cu_seqlens_q", lambda t: t[:1], "cu_seqlens_q needs one entry more"),
         ("page_table", lambda t: t + 50, "names a page outside"),
+        ("kv_lens", lambda t: t + 29, r"kv_lens\[0\] is 129, but page_table has room for 128 keys"),
         ("mla_q", lambda t: t[..., :512], r"q must be .* \[tokens, heads, 576\]"),
     ],
 )
@@ -105,6 +95,15 @@ def test_bad_arguments_are_named(field, change, message):
     setattr(case, field, change(getattr(case, field)))
     with pytest.raises(ThresherError, match=message):
         case.attend(case.select(8))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_all_ranks_refuse_a_length_that_one_has_no_room_for(rank):
+    shard = dsa.Shard(rank, 2)
+    case = make_case([(1, 128)], shard=shard, width=1)
+    case.kv_lens += 1
+    with pytest.raises(ThresherError, match="room for 64 keys on each rank"):
+        case.select(8, shard=shard)
 
 
 def test_a_slot_past_the_cache_is_refused():

@@ -11,7 +11,7 @@ from dsa_cases import expected_indices, make_case
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thresher.dsa import Shard
+from thresher.dsa import Shard, operations
 
 # In the second batch all but the first rank hold no keys.
 BATCHES = [[(3, 700), (1, 1), (2, 70), (0, 0), (4, 259)], [(1, 1)]]
@@ -58,6 +58,7 @@ def test_every_rank_gets_the_single_rank_result(world, tmp_path):
 
 def run_rank(rank, world, store):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
+    operations.MERGE_BYTES = 3 * 16 * world * K  # three tokens at a time
     for interleave in INTERLEAVES:
         shard = Shard(rank, world, interleave)
         for (lengths, whole), (_, own) in zip(cases(), cases(shard), strict=True):

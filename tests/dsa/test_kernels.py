@@ -15,6 +15,7 @@ from thresher.dsa.backends.triton import writes
 from thresher.dsa.backends.triton.indexer import gather_keys
 from thresher.dsa.backends.triton.plan import Plan
 from thresher.dsa.backends.triton.slots import find_slots
+from thresher.dsa.scorer import Scorer
 from thresher.paging.tokens import slots_of, tokens_of
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -40,7 +41,7 @@ def select(case, k, scratch_bytes=1 << 28, shard=None):
     plan.fill(case.batch, len(case.q), case.page_table.shape[1] * PAGE_SIZE)
     indices = case.page_table.new_full((len(case.q) + 1, k), -7)
     scores = case.weights.new_empty(len(case.q), k)
-    device.select(case.q, case.weights, case.index_cache, plan, indices, best_scores=scores)
+    device.select(case.q, case.weights, case.index_cache, Scorer(plan), indices, best_scores=scores)
     assert (indices[-1] == -7).all()
     return scores.cpu(), indices[:-1].cpu()
 

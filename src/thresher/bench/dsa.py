@@ -1,38 +1,60 @@
-"""DSA's operations beside DeepGEMM, FlashMLA and vLLM's top-k. Outputs are checked first.
+"""DSA's operations beside the kernels that vLLM brings. Outputs are checked first.
 
 The peers get their best case: keys already gathered, schedules already made, and all logits in one
 call, whatever memory that takes.
 """
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from thresher import dsa
+from thresher.bench import dsa_stock
 from thresher.bench.dsa_cases import INDEX_HEADS, SOFTMAX_SCALE, TOP_K, IndexerCase, MlaCase
 from thresher.bench.timing import median_ms
 from thresher.calibration.engine import Track
 from thresher.dsa import device as kernels
-from thresher.dsa import dispatch, peers, selection
+from thresher.dsa import operations, peers, selection
 from thresher.dsa.backends.triton.indexer import gather_keys
 from thresher.dsa.backends.triton.slots import find_slots
+from thresher.dsa.dispatch import DEEP_GEMM, FLASH_ATTENTION, FLASH_MLA, OWN
 from thresher.dsa.shard import ONE_RANK
 from thresher.dsa.synthetic import Source
-from thresher.errors import ThresherError
+from thresher.errors import ThresherError, first_line
 from thresher.paging.tokens import tokens_of
 
 SHAPES = [(1, 4096, 32768), (1, 4096, 131072), *((count, 1, 131072) for count in (1, 16, 64))]
 """Requests, new tokens of each, and their keys."""
 
 MLA_HEADS = 128, 16
-TOLERANCE = 0.01
+TOLERANCE, BUDGET_MS = 0.01, 90
 
 Run = Callable[[], object]
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Report(Generic[Row]):
+    """A row that fails does not lose the others. `failures` has the reasons, by row."""
+
+    results: list[Row]
+    failures: dict[str, str]
+
+    @staticmethod
+    def of(rows: Iterable[tuple[str, Callable[[], Row]]]) -> "Report[Row]":
+        report: Report[Row] = Report([], {})
+        for name, row in rows:
+            try:
+                report.results.append(row())
+            except Exception as error:
+                report.failures[name] = first_line(error)
+        return report
 
 
 @dataclass(frozen=True)
@@ -57,145 +79,159 @@ class Timing:
         return self.peer_ms / self.ms
 
 
-def _own(run: Run) -> Run:
-    def without_peers() -> object:
-        chosen = set(dispatch.to_peers)
-        dispatch.to_peers.clear()
-        try:
-            return run()
-        finally:
-            dispatch.to_peers.update(chosen)
-
-    return without_peers
+def case_name(source: Source) -> str:
+    return f"{'decode' if source.new == 1 else 'prefill'} {source.num_tokens} x {source.length}"
 
 
-def _compare(
-    operation: str,
-    source: Source,
-    data: str,
-    ours: Run,
-    error: Callable[..., float],
-    peer: tuple[str, Run],
-    variant: dispatch.Variant | None = None,
+def check(what: str, error: float) -> None:
+    if not error < TOLERANCE:
+        raise RuntimeError(f"{what} is off by {error:.3g}, so it was not timed")
+
+
+def require_peers(device: torch.device) -> None:
+    if not all(peers.installed(peer, device) for peer in (DEEP_GEMM, FLASH_MLA)):
+        raise ThresherError("bench dsa needs a GPU on which vLLM's DeepGEMM and FlashMLA run")
+
+
+@dataclass(frozen=True)
+class _Contest:
+    own: Run
+    dispatched: Run
+    served_by: str
+    error: Callable[..., float]
+    peer_name: str
+    peer: Run
+
+
+def _timing(
+    operation: str, source: Source, data: str, make: Callable[[Source, str], _Contest]
 ) -> Timing:
     """Decode runs in a CUDA graph, as an engine runs it."""
-    case = f"{'decode' if source.new == 1 else 'prefill'} {source.num_tokens} x {source.length}"
-    runs, served_by = [_own(ours)], "Thresher"
-    if variant and variant in dispatch.to_peers:
-        runs, served_by = [*runs, ours], variant.peer
+    contest = make(source, data)
+    runs = [contest.own] if contest.served_by == OWN else [contest.own, contest.dispatched]
     for run in runs:
-        if not (off := error(run())) < TOLERANCE:
-            raise RuntimeError(f"{operation}, {case}: off by {off:.3g}, so it was not timed")
+        check("the result", contest.error(run()))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    ours()
+    contest.dispatched()
     scratch = torch.cuda.max_memory_allocated() - before
-    runs.append(peer[1])
-    times = median_ms(runs, source.device, 60, in_graphs=source.new == 1)
-    return Timing(
-        operation, f"{case}, {data}", times[0], times[-2], served_by, peer[0], times[-1], scratch
+    *ours, peer_ms = median_ms(
+        [*runs, contest.peer], source.device, BUDGET_MS, in_graphs=source.new == 1
     )
+    case, names = f"{case_name(source)}, {data}", (contest.served_by, contest.peer_name)
+    return Timing(operation, case, ours[0], ours[-1], *names, peer_ms, scratch)
 
 
 def _vllm_topk(source: Source) -> Callable[[Tensor], None]:
-    """The kernel that vLLM 0.26 picks on Hopper."""
-    import vllm._custom_ops  # noqa: F401
-
-    ops, count = torch.ops._C, source.num_tokens
-    ends = tokens_of(source.batch(), count).visible.int()
-    starts, indices = torch.zeros_like(ends), ends.new_empty((count, TOP_K))
-    workspace = ends.new_zeros(1 << 20, dtype=torch.uint8)
-    if source.new > 1:
-        return lambda x: ops.top_k_per_row_prefill(
-            x, starts, ends, indices, count, *x.stride(), TOP_K
-        )
-    kernel = ops.cooperative_topk if count <= 32 else ops.persistent_topk
-    return lambda x: kernel(x, ends[:, None], indices, workspace, TOP_K, source.length)
+    ends = tokens_of(source.batch(), source.num_tokens).visible.int()
+    return dsa_stock.topk(ends, ends.new_empty((len(ends), TOP_K)), source.length, source.new == 1)
 
 
-def _topk(source: Source) -> Iterator[Timing]:
-    lengths, peer = tokens_of(source.batch(), source.num_tokens).visible.int(), _vllm_topk(source)
+def _topk(source: Source, data: str) -> _Contest:
+    lengths = tokens_of(source.batch(), source.num_tokens).visible.int()
     logits = torch.empty(len(lengths), source.length, device=source.device)
+    fill = logits.normal_ if data == "random" else partial(logits.uniform_, 1, 1.245)
+    fill(generator=torch.Generator(source.device).manual_seed(0))
 
     def error(indices: Tensor) -> float:
         exact = torch.empty_like(indices[-8:])
         selection.fill_best(logits[-8:], exact, lengths=lengths[-8:])
         return float(not torch.equal(indices[-8:], exact))
 
-    for data, fill in ("random", logits.normal_), ("clustered", partial(logits.uniform_, 1, 1.245)):
-        fill(generator=torch.Generator(source.device).manual_seed(0))
-        ours = partial(dsa.topk, logits, lengths, TOP_K)
-        yield _compare("top-k", source, data, ours, error, ("vLLM", partial(peer, logits)))
+    ours = partial(dsa.topk, logits, lengths, TOP_K)
+    return _Contest(ours, ours, OWN, error, "vLLM", partial(_vllm_topk(source), logits))
 
 
 def _deep_gemm(case: IndexerCase, source: Source) -> Callable[[], Tensor]:
-    table, visible = case.batch.page_table, tokens_of(case.batch, source.num_tokens).visible.int()
     if source.new == 1:
-        paging = case.cache, table, visible, peers.paged_schedule(visible), source.length
-        return partial(peers.paged_logits, case.q, case.weights, *paging)
+        return dsa_stock.decode_logits(case, source)
+    table, visible = case.batch.page_table, tokens_of(case.batch, source.num_tokens).visible.int()
     keys = gather_keys(case.cache, table[0], case.batch.kv_lens, source.length)
     return partial(peers.contiguous_logits, case.q, case.weights, keys, 0 * visible, visible)
 
 
-def _indexer(source: Source) -> Iterator[Timing]:
-    case, topk = IndexerCase.of(source), _vllm_topk(source)
-    plan, peer = case.indexer.plan, _deep_gemm(case, source)
-    assert plan is not None
+def _indexer_cases(source: Source, data: str) -> tuple[IndexerCase, IndexerCase, str]:
+    """On our own kernel and as dispatched, and whose kernel that is."""
+    case = IndexerCase.of(source)
+    if data == "clustered":  # weights of one sign gather the logits closely around their mean
+        case = replace(case, weights=case.weights.abs())
+    own = operations.Indexer(len(case.q), INDEX_HEADS, source.device, ONE_RANK)
+    own.prepare(case.batch, len(case.q), source.length)
+    assert own.scorer is not None and case.indexer.scorer is not None
+    own.scorer.prepare(source.starts, source.new == 1, OWN)
+    return replace(case, indexer=own), case, case.indexer.scorer.kernel
 
-    def logits() -> Tensor | None:
-        for rows in plan.pieces():
-            last = None  # lets the next piece have the memory
-            last = kernels.own_logits(case.q, case.weights, case.cache, plan, rows)
-        return last
 
-    def error(own: Tensor) -> float:
+def _last_logits(case: IndexerCase) -> Tensor:
+    scorer = case.indexer.scorer
+    assert scorer is not None
+    pieces = scorer.logits(case.q, case.weights, case.cache)
+    for _ in list(scorer.plan.pieces())[1:]:
+        next(pieces)  # no name holds them, so the next piece gets their memory
+    return next(pieces)
+
+
+def _logits(source: Source, data: str) -> _Contest:
+    own, case, kernel = _indexer_cases(source, data)
+    peer = _deep_gemm(case, source)
+
+    def error(logits: Tensor) -> float:
         expected = peer()[-1, : source.length]
-        return float((own[-1] - expected).norm() / expected.norm())
+        return float((logits[-1, : source.length] - expected).norm() / expected.norm())
 
-    yield _compare("logits", source, "random", logits, error, (dispatch.DEEP_GEMM, peer))
-    variant = dispatch.Variant.of(dispatch.DEEP_GEMM, case.q, case.cache)
-    # Weights of one sign gather the logits closely around their mean.
-    for data, weights in ("random", case.weights), ("clustered", case.weights.abs()):
-        case = replace(case, weights=weights)
-        peer = _deep_gemm(case, source)
-        both = "DeepGEMM + vLLM", lambda logits=peer: topk(logits())
-        yield _compare("queries to indices", source, data, case.run, case.error, both, variant)
+    runs = partial(_last_logits, own), partial(_last_logits, case)
+    return _Contest(*runs, kernel, error, DEEP_GEMM, peer)
 
 
-def _mla(source: Source, heads: int) -> Iterator[Timing]:
-    from vllm.v1.attention.ops.flashmla import get_mla_metadata
-
-    fp8 = source.new == 1  # FlashMLA decodes only from FP8, and prefills only from bfloat16
-    case, schedule = MlaCase.of(source, heads, fp8), get_mla_metadata()[0]
-    slots = find_slots(case.positions, case.page_table, case.requests, source.page_size, ONE_RANK)
-    arguments = case.cache, *slots, SOFTMAX_SCALE
-    yield _compare(
-        f"MLA, {heads} heads",
-        source,
-        "FP8" if fp8 else "bf16",
-        lambda: kernels.sparse_mla(case.parts, *arguments)[0],
-        case.error,
-        (
-            dispatch.FLASH_MLA,
-            lambda: peers.flash_mla(peers.pad_heads(case.q), *arguments, schedule),
-        ),
-        dispatch.Variant.of(dispatch.FLASH_MLA, case.q, case.cache),
+def _indices(source: Source, data: str) -> _Contest:
+    own, case, kernel = _indexer_cases(source, data)
+    logits, topk = _deep_gemm(case, source), _vllm_topk(source)
+    return _Contest(
+        own.run, case.run, kernel, case.error, "DeepGEMM + vLLM", lambda: topk(logits())
     )
 
 
-def bench_dsa(device: torch.device, track: Track) -> list[Timing]:
+def _mla(source: Source, data: str, heads: int, peer: str) -> _Contest:
+    case = MlaCase.of(source, heads, fp8=data == "FP8")
+    slots = find_slots(case.positions, case.page_table, case.requests, source.page_size, ONE_RANK)
+    arguments = case.parts, case.cache, *slots, SOFTMAX_SCALE
+    return _Contest(
+        lambda: kernels.own_mla(*arguments)[0],
+        lambda: kernels.sparse_mla(*arguments, with_lse=False)[0],
+        kernels.mla_kernel(*arguments[:3], with_lse=False),
+        case.error,
+        peer,
+        partial(kernels.MLA_KERNELS[peer], *arguments),
+    )
+
+
+def _rows(device: torch.device) -> Iterator[tuple[str, Source, str, Callable[..., _Contest]]]:
+    sources, kinds = [Source(*shape, device) for shape in SHAPES], ("random", "clustered")
+    yield from (("top-k", source, data, _topk) for source in sources for data in kinds)
+    yield from (("logits", source, "random", _logits) for source in sources)
+    yield from (("queries to indices", s, data, _indices) for s in sources for data in kinds)
+    for heads in MLA_HEADS:
+        make = partial(_mla, heads=heads, peer=FLASH_MLA)
+        for source in sources:  # FlashMLA is at its best decoding FP8, and prefilling bfloat16
+            yield f"MLA, {heads} heads", source, "FP8" if source.new == 1 else "bf16", make
+        if peers.installed(FLASH_ATTENTION, device):  # which vLLM prefers over bfloat16
+            make = partial(_mla, heads=heads, peer=FLASH_ATTENTION)
+            yield from ((f"MLA, {heads} heads, bf16", s, "bf16", make) for s in sources)
+
+
+def bench_dsa(device: torch.device, track: Track) -> Report[Timing]:
     """Grouped by operation."""
-    if not all(peers.installed(peer, device) for peer in (dispatch.DEEP_GEMM, dispatch.FLASH_MLA)):
-        raise ThresherError("bench dsa needs a GPU on which vLLM's DeepGEMM and FlashMLA run")
+    require_peers(device)
     models = [(heads, fp8) for heads in MLA_HEADS for fp8 in (False, True)]
     for heads, fp8 in track(models, "prewarm"):
         dsa.prewarm(INDEX_HEADS, heads, TOP_K, fp8=fp8, device=device)
-    benches: list[Callable[[Source], Iterator[Timing]]] = [_topk, _indexer]
-    benches += [partial(_mla, heads=heads) for heads in MLA_HEADS]
-    jobs = [(bench, Source(*shape, device)) for bench in benches for shape in SHAPES]
-    timings = [timing for bench, source in track(jobs, "DSA") for timing in bench(source)]
-    order = [timing.operation for timing in timings]
-    return sorted(timings, key=lambda timing: order.index(timing.operation))
+    return Report.of(
+        (
+            f"{operation}, {case_name(source)}, {data}",
+            partial(_timing, operation, source, data, make),
+        )
+        for operation, source, data, make in track(list(_rows(device)), "DSA")
+    )
 
 
 def geometric_means(timings: list[Timing]) -> dict[str, dict[str, float]]:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from thresher.dsa import operations, reference
-from thresher.dsa.caches import LATENT_DIM, ROPE_DIM
 from thresher.dsa.shard import ONE_RANK
 from thresher.dsa.synthetic import Source
 from thresher.paging.batch import RaggedBatch
@@ -39,7 +38,7 @@ class IndexerCase:
     def of(cls, source: Source, heads: int = INDEX_HEADS, k: int = TOP_K) -> Self:
         batch, count = source.batch(), source.num_tokens
         indexer = operations.Indexer(count, heads, source.device, ONE_RANK)
-        indexer.prepare(batch, count, source.length, range(0, count + 1, source.new))
+        indexer.prepare(batch, count, source.length, source.starts, source.new == 1)
         indices = batch.kv_lens.new_empty((count, k))
         return cls(*source.index_queries(heads), source.index_cache(), batch, indexer, indices)
 
@@ -47,12 +46,13 @@ class IndexerCase:
         self.indexer.select(self.q, self.weights, self.cache, self.indices)
         return self.indices
 
-    def error(self, indices: Tensor) -> float:
-        """The share of the reference's keys that a few rows of `indices` miss."""
+    def error(self, indices: Tensor, picked: Tensor | None = None) -> float:
+        """The share of the reference's keys that a few rows miss; of all tokens or the `picked`."""
         rows = _checked_rows(len(indices))
-        tokens = Tokens(*(part[rows] for part in tokens_of(self.batch, len(indices))))
-        q = self.q.view(torch.uint8)[rows].view(self.q.dtype)
-        arguments = self.weights[rows], self.cache, self.batch.page_table, tokens, indices.shape[1]
+        own = rows if picked is None else picked[rows].tolist()
+        tokens = Tokens(*(part[own] for part in tokens_of(self.batch, len(self.q))))
+        q = self.q.view(torch.uint8)[own].view(self.q.dtype)
+        arguments = self.weights[own], self.cache, self.batch.page_table, tokens, indices.shape[1]
         pairs = zip(reference.select(q, *arguments)[1], indices[rows], strict=True)
         return 1 - torch.stack([torch.isin(*pair) for pair in pairs]).float().mean().item()
 
@@ -61,33 +61,37 @@ class IndexerCase:
 class MlaCase:
     """From indices to the output, over keys scattered evenly."""
 
-    q: Tensor
+    parts: tuple[Tensor, Tensor]
     cache: Tensor
     page_table: Tensor
     requests: Tensor
     positions: Tensor
 
     @classmethod
-    def of(cls, source: Source, heads: int = MLA_HEADS, fp8: bool = False, k: int = TOP_K) -> Self:
+    def of(
+        cls,
+        source: Source,
+        heads: int = MLA_HEADS,
+        fp8: bool = False,
+        k: int = TOP_K,
+        apart: bool = False,
+    ) -> Self:
         batch = source.batch()
         requests = tokens_of(batch, source.num_tokens).requests.int()
-        q, cache = source.mla_queries(heads), source.mla_cache(fp8)
+        q, cache = source.mla_parts(heads, apart), source.mla_cache(fp8)
         return cls(q, cache, batch.page_table, requests, source.positions(k))
-
-    @property
-    def parts(self) -> tuple[Tensor, Tensor]:
-        return self.q[..., :LATENT_DIM], self.q[..., -ROPE_DIM:]
 
     def run(self) -> Tensor:
         places = self.page_table, self.requests, self.positions
-        return operations.attend_locally(self.parts, self.cache, *places, SOFTMAX_SCALE, ONE_RANK)[
-            0
-        ]
+        return operations.attend_locally(
+            self.parts, self.cache, *places, SOFTMAX_SCALE, ONE_RANK, with_lse=False
+        )[0]
 
     def error(self, out: Tensor) -> float:
         """Of a few rows, relative to float32."""
         rows = _checked_rows(len(out))
         pages = self.page_table[self.requests[rows]]
         slots = slots_of(self.positions[rows], pages, self.cache.shape[1])
-        exact, _ = reference.sparse_mla(self.q[rows].float(), self.cache, slots, SOFTMAX_SCALE)
+        q = torch.cat([part[rows] for part in self.parts], -1).float()
+        exact, _ = reference.sparse_mla(q, self.cache, slots, SOFTMAX_SCALE)
         return ((out[rows] - exact).norm() / exact.norm()).item()

@@ -10,7 +10,7 @@ import typer
 
 from thresher.calibration.selection import select
 from thresher.calibration.texts import Split, Tokenizer, builtin_texts
-from thresher.cli import engines, options, output, prompts
+from thresher.cli import bench_dsa, engines, options, output, prompts
 from thresher.errors import ThresherError
 from thresher.files import check_writable, write_text
 from thresher.integrations.vllm import compat
@@ -122,40 +122,6 @@ def _machine(as_json: bool) -> dict[str, Any]:
     return {"device": device, "versions": versions}
 
 
-def _dsa(as_json: bool) -> None:
-    import torch
-
-    if not engines.on_gpu():
-        raise ThresherError("bench dsa needs a GPU")
-    from thresher.bench.dsa import bench_dsa, geometric_means
-
-    results = bench_dsa(torch.device("cuda", torch.cuda.current_device()), output.track)
-    machine, means = _machine(as_json), geometric_means(results)
-    if as_json:
-        rows = [asdict(r) | {"own_speedup": r.own_speedup, "speedup": r.speedup} for r in results]
-        output.print_json(machine | {"results": rows, "geometric_means": means})
-        return
-    for operation, mean in means.items():
-        own = [result for result in results if result.operation == operation]
-        headers = [operation, "own ms", f"{own[0].peer} ms", "own", "dispatched", "to", "MiB"]
-        lines = [
-            [
-                r.case,
-                f"{r.own_ms:.4f}",
-                f"{r.peer_ms:.4f}",
-                f"{r.own_speedup:.2f}x",
-                f"{r.speedup:.2f}x",
-                r.served_by,
-                f"{r.scratch_bytes / 2**20:.0f}",
-            ]
-            for r in own
-        ]
-        lines.append(
-            ["geometric mean", "", "", *(f"{ratio:.2f}x" for ratio in mean.values()), "", ""]
-        )
-        output.print_table(headers, lines)
-
-
 def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | None) -> None:
     machine = _machine(as_json)
     quality = policy.record.quality[-1:] if policy and policy.record else ()
@@ -222,10 +188,16 @@ def command(
     num_kv_heads: Annotated[int, typer.Option(min=1, max=256, help="Of planted data.")] = 8,
     head_dim: Annotated[int, typer.Option(min=16, max=256, help="Of planted data.")] = 128,
     block_size: Annotated[int, typer.Option(min=16, max=4096, help="Tokens per page.")] = 16,
+    tensor_parallel_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="With `dsa`, time a whole layer on one of so many ranks."),
+    ] = None,
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Time our attention beside FlashAttention 3, or without vLLM, beside PyTorch's SDPA."""
+    if tensor_parallel_size and (model or "").lower() != "dsa":
+        raise ThresherError("--tensor-parallel-size is for `bench dsa`; servers take --vllm-flags")
     if model is None or model.lower() == "dsa":
         own = calibration, max_kl, target_sparse_ratio, decode_screen, length, chart, prompts_file
         if serve or any(flag is not None for flag in (*own, prompt_field)):
@@ -233,7 +205,7 @@ def command(
                 "--serve, --length, --chart, prompts and a calibration's flags need a MODEL"
             )
         if model:
-            return _dsa(as_json)
+            return bench_dsa.run(tensor_parallel_size, as_json, _machine)
         shape = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
         _print(_planted(modelopt, **shape, page_size=block_size), False, as_json, None)
         return

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -77,6 +78,19 @@ def _check_batch(cu_seqlens_q: Tensor, page_table: Tensor, cache: Tensor) -> Non
             f"page_table has {len(page_table)} requests, so cu_seqlens_q needs one entry more; "
             f"got {len(cu_seqlens_q)}"
         )
+
+
+def _check_lengths(kv_lens: Tensor, page_table: Tensor, cache: Tensor, shard: Shard) -> None:
+    """Rank 0 holds the most keys, and all ranks judge by it, so that none is left waiting."""
+    if cache.is_cuda:
+        return
+    room = page_table.shape[1] * cache.shape[1]
+    for number, held in enumerate(replace(shard, rank=0).local_length(kv_lens).tolist()):
+        if held > room:
+            raise ThresherError(
+                f"kv_lens[{number}] is {int(kv_lens[number])}, but page_table has room for "
+                f"{room} keys{' on each rank' * (shard.world > 1)}; give it more pages"
+            )
 
 
 def _checked_slots(slots: Tensor, cache: Tensor) -> Tensor:
@@ -164,6 +178,7 @@ def select(
         kv_lens=(kv_lens, ("requests",), INT32),
     ):
         _check_batch(cu_seqlens_q, page_table, cache)
+        _check_lengths(kv_lens, page_table, cache, shard)
         indices = _indices(q, k)
         if not (indices.numel() and weights.numel() and len(kv_lens)):
             return indices.fill_(-1)
@@ -215,7 +230,8 @@ def sparse_mla(
             return q.new_zeros((*q.shape[:2], LATENT_DIM)), lse
         latent, rope = _dense_rows(q).split([LATENT_DIM, ROPE_DIM], -1)
         requests, table = requests_of(cu_seqlens_q, len(q)), _dense_rows(page_table)
-        result = operations.attend_locally(
+        out, sums = operations.attend_locally(
             (latent, rope), cache, table, requests, _dense_rows(indices), softmax_scale, shard
         )
-        return result if shard.world == 1 else operations.combine(shard, *result)
+        assert sums is not None
+        return (out, sums) if shard.world == 1 else operations.combine(shard, out, sums)

@@ -1,70 +1,93 @@
-"""Decides by measurement which calls go to DeepGEMM or FlashMLA."""
+"""Decides by measurement, for each number of tokens, whether our kernel or a peer's gets a call."""
 
 import logging
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-DEEP_GEMM, FLASH_MLA = "DeepGEMM", "FlashMLA"
-PREFILL_TOKENS = 256
-"""From so many tokens on, a call counts as a prefill."""
+from thresher.errors import first_line
 
-PEER_MARGIN = 0.97
-"""A peer must take less than this share of our time, so that noise seldom decides."""
+OWN, DEEP_GEMM, FLASH_ATTENTION = "Thresher", "DeepGEMM", "FlashAttention 3"
+FLASH_MLA, FLASH_MLA_CHUNK = "FlashMLA", "FlashMLA as one chunk"
+"""Over an FP8 cache, FlashMLA takes the tokens as a request each or as one request."""
 
+DECODE_LOGITS, PREFILL_LOGITS, MLA = "decode logits", "prefill logits", "MLA"
+
+Run = Callable[[], Tensor]
 logger = logging.getLogger("vllm.thresher")
 
 
 class Variant(NamedTuple):
-    """Calls that are decided as one."""
+    """Calls that differ only in their numbers of tokens and keys."""
 
-    peer: str
-    prefill: bool
+    operation: str
     heads: int
-    cache_dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, peer: str, q: Tensor, cache: Tensor) -> Self:
-        return cls(peer, len(q) >= PREFILL_TOKENS, q.shape[1], cache.dtype, q.device)
+    fp8: bool
+    capability: int
 
 
-to_peers: set[Variant] = set()
+slowdowns: dict[Variant, dict[int, dict[str, float]]] = {}
+"""By rising number of tokens, each kernel's time over the best, at its worst measured length."""
 
 
-def _milliseconds(run: Callable[[], object], in_graph: bool) -> float:
+def choose(variant: Variant, tokens: int, kernels: Collection[str]) -> str:
+    """Of `kernels`, the one that loses least at the measured sizes on either side of `tokens`."""
+    if not (table := slowdowns.get(variant)):
+        return OWN
+    sizes = list(table)
+    above = min(bisect_left(sizes, tokens), len(sizes) - 1)
+    below = max(above - 1, 0) if tokens < sizes[above] else above
+    first, second = table[sizes[below]], table[sizes[above]]
+    usable = (name for name in first if name in kernels and name in second)
+    return min(usable, key=lambda name: max(first[name], second[name]), default=OWN)
+
+
+def _milliseconds(run: Callable[[], object]) -> float:
+    """In a graph, so that the host's time does not count."""
     from triton.testing import do_bench
 
-    if in_graph:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            run()
-        run = graph.replay
-    return do_bench(run, warmup=2, rep=10, return_mode="median")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        run()
+    return do_bench(graph.replay, warmup=1, rep=4, return_mode="median")
 
 
-def decide(
-    variant: Variant, run: Callable[[], Tensor], agree: Callable[[Tensor, Tensor], bool]
-) -> bool:
-    """Whether the peer gets the variant: it must agree with our result, and be faster."""
-    to_peers.discard(variant)
-    own, own_ms = run().clone(), _milliseconds(run, not variant.prefill)
-    to_peers.add(variant)
-    try:
-        agrees, peer_ms = agree(run(), own), _milliseconds(run, not variant.prefill)
-    finally:
-        to_peers.discard(variant)
-    logger.info(
-        "DSA %s with %d heads: %s takes %.3f ms%s, Thresher %.3f ms.",
-        "prefill" if variant.prefill else "decode",
-        variant.heads,
-        variant.peer,
-        peer_ms,
-        "" if agrees else " and gives another result",
-        own_ms,
-    )
-    if agrees and peer_ms < PEER_MARGIN * own_ms:
-        to_peers.add(variant)
-    return variant in to_peers
+def measure(
+    variant: Variant,
+    trials: Iterable[tuple[int, Mapping[str, Run]]],
+    agree: Callable[[Tensor, Tensor], bool],
+) -> None:
+    """Times trials, each a number of tokens and every kernel's call. A peer that fails, or gives
+    another result than ours, gets no call of this variant."""
+    table: dict[int, dict[str, float]] = {}
+    dropped: set[str] = set()
+    for tokens, runs in trials:
+        own, times = runs[OWN]().clone(), {OWN: _milliseconds(runs[OWN])}
+        for name in [name for name in runs if name not in (OWN, *dropped)]:
+            try:
+                if not agree(runs[name](), own):
+                    raise RuntimeError("it gives another result")
+                times[name] = _milliseconds(runs[name])
+            except Exception as error:
+                dropped.add(name)
+                logger.warning(
+                    "DSA's %s will not go to %s: %s", variant.operation, name, first_line(error)
+                )
+        worst, best = table.setdefault(tokens, {}), min(times.values())
+        worst |= {name: max(ms / best, worst.get(name, 1.0)) for name, ms in times.items()}
+    slowdowns[variant] = {
+        tokens: {name: ratio for name, ratio in table[tokens].items() if name not in dropped}
+        for tokens in sorted(table)
+    }
+
+
+def describe(variant: Variant) -> str:
+    """Which kernel was fastest at which numbers of tokens."""
+    table = slowdowns[variant]
+    spans = groupby(table, lambda tokens: choose(variant, tokens, table[tokens]))
+    winners = ", ".join(f"{name} from {next(sizes)}" for name, sizes in spans)
+    return f"{variant.operation} with {variant.heads} heads, by tokens: {winners}"

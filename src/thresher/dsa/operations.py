@@ -10,6 +10,9 @@ from thresher.dsa.shard import Shard
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.tokens import slots_of, tokens_of
 
+MERGE_BYTES = reference.SCRATCH_BYTES
+"""The same on every rank, as it decides how many collectives a step has."""
+
 
 def topk(scores: Tensor, indices: Tensor, **options: Tensor) -> None:
     """See `selection.fill_best`."""
@@ -61,19 +64,27 @@ class Indexer:
         shard: Shard,
         scratch_bytes: int = reference.SCRATCH_BYTES,
     ) -> None:
-        self.shard, self.scratch_bytes, self.plan = shard, scratch_bytes, None
+        self.shard, self.scratch_bytes, self.scorer = shard, scratch_bytes, None
         if device.type == "cuda":
             from thresher.dsa.backends.triton.plan import Plan
+            from thresher.dsa.scorer import Scorer
 
-            self.plan = Plan(max_tokens, heads, shard, scratch_bytes, device)
+            self.scorer = Scorer(Plan(max_tokens, heads, shard, scratch_bytes, device))
 
     def prepare(
-        self, batch: RaggedBatch, num_tokens: int, max_len: int, starts: Sequence[int] = ()
+        self,
+        batch: RaggedBatch,
+        num_tokens: int,
+        max_len: int,
+        starts: Sequence[int] = (),
+        one_each: bool = False,
     ) -> None:
-        """`max_len` bounds this rank's keys of a request. `starts` is `cu_seqlens_q`, if known."""
-        self.batch, self.num_tokens, self.starts = batch, num_tokens, starts
-        if self.plan is not None:
-            self.plan.fill(batch, num_tokens, max_len)
+        """`max_len` bounds this rank's keys of a request. DeepGEMM needs the host to know the
+        batch: `starts`, which is `cu_seqlens_q`, or that token i is of request i (`one_each`)."""
+        self.batch, self.num_tokens = batch, num_tokens
+        if self.scorer is not None:
+            self.scorer.plan.fill(batch, num_tokens, max_len)
+            self.scorer.prepare(starts, one_each)
 
     def select(
         self,
@@ -83,14 +94,21 @@ class Indexer:
         indices: Tensor,
         counter: Tensor | None = None,
     ) -> None:
-        """Fills `indices` with positions in the whole request, the same on every rank."""
+        """Fills `indices` with positions in the whole request, the same on every rank.
+
+        Rows past the step's tokens are neither read nor written.
+        """
+        q, weights, indices = (rows[: self.num_tokens] for rows in (q, weights, indices))
         if self.shard.world == 1:
             return self.select_locally(q, weights, cache, indices, None, counter)
-        # One collective: the scores travel as their bits, so positions stay exact at any length.
+        # The scores travel as their bits, so positions stay exact at any length.
         pairs = indices.new_empty((2, *indices.shape))
         self.select_locally(q, weights, cache, pairs[1], pairs[0].view(torch.float32), counter)
-        pairs[1] = self.shard.to_global(pairs[1])
-        merge(self.shard.gather(pairs), indices)
+        # All ranks' pairs are held twice, as gathered and as joined.
+        step = max(1, MERGE_BYTES // (2 * self.shard.world * pairs[:, 0].nbytes))
+        for own, rows in zip(pairs.split(step, 1), indices.split(step), strict=True):
+            own[1] = self.shard.to_global(own[1])
+            merge(self.shard.gather(own), rows)
 
     def select_locally(
         self,
@@ -102,18 +120,11 @@ class Indexer:
         counter: Tensor | None = None,
     ) -> None:
         """Among this rank's keys. `counter` is raised by the tokens that see any."""
-        if self.plan is not None:
+        if self.scorer is not None:
             from thresher.dsa import device
 
             return device.select(
-                q,
-                weights,
-                cache,
-                self.plan,
-                indices,
-                best_scores=best_scores,
-                counter=counter,
-                starts=self.starts,
+                q, weights, cache, self.scorer, indices, best_scores=best_scores, counter=counter
             )
         tokens = tokens_of(self.batch, self.num_tokens)
         tokens = tokens._replace(visible=self.shard.local_length(tokens.visible))
@@ -136,7 +147,8 @@ def attend_locally(
     scale: float,
     shard: Shard,
     counter: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    with_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
     """Sparse MLA over those of each token's `positions` that this rank holds.
 
     `counter` is raised by the tokens that have any.
@@ -145,12 +157,13 @@ def attend_locally(
         slots = slots_of(shard.to_local(positions), page_table[requests], cache.shape[1])
         if counter is not None:
             counter += (slots >= 0).any(1).sum()
-        return reference.sparse_mla(torch.cat(q, -1), cache, slots, scale)
+        out, lse = reference.sparse_mla(torch.cat(q, -1), cache, slots, scale)
+        return out, lse if with_lse else None
     from thresher.dsa import device
     from thresher.dsa.backends.triton.slots import find_slots
 
     slots, lengths = find_slots(positions, page_table, requests, cache.shape[1], shard, counter)
-    return device.sparse_mla(q, cache, slots, lengths, scale)
+    return device.sparse_mla(q, cache, slots, lengths, scale, with_lse)
 
 
 def combine(shard: Shard, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:

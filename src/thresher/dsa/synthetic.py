@@ -30,6 +30,10 @@ class Source:
     def num_tokens(self) -> int:
         return self.requests * self.new
 
+    @property
+    def starts(self) -> range:
+        return range(0, self.num_tokens + 1, self.new)
+
     def _draw(self, function: Callable[..., Tensor], *sizes: int, seed: int) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(seed)
         dtype = torch.int32 if function is torch.randperm else torch.float32
@@ -70,6 +74,11 @@ class Source:
         return self._draw(
             torch.randn, self.num_tokens, heads, LATENT_DIM + ROPE_DIM, seed=4
         ).bfloat16()
+
+    def mla_parts(self, heads: int, apart: bool = False) -> tuple[Tensor, Tensor]:
+        """The latent and rotary parts. Kept `apart`, they lie as vLLM's projections leave them."""
+        latent, rope = self.mla_queries(heads).split([LATENT_DIM, ROPE_DIM], -1)
+        return latent.transpose(0, 1).contiguous().transpose(0, 1) if apart else latent, rope
 
     def positions(self, k: int) -> Tensor:
         """For each token, `k` of the keys it sees, scattered evenly and in no order; else all."""
