@@ -70,3 +70,18 @@ def save_deepseek(folder):
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model.float()
+
+
+def save_glm(folder):
+    """A GLM-5 of four dense layers and k = 128, whose odd layers have no indexer of their own."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "q_lora_rank": 64, "vocab_size": 320}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8, "index_topk": 128}
+    sizes |= {"num_hidden_layers": 4, "first_k_dense_replace": 4, "n_routed_experts": 8}
+    sizes |= {"index_topk_pattern": "FSFS", "indexer_rope_interleave": True}
+    sizes |= {"max_position_embeddings": 1024, "initializer_range": 0.1, "eos_token_id": 256}
+    sizes["rms_norm_eps"] = 1e-6  # which transformers gives the low-rank norms, whatever this says
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("glm_moe_dsa", **sizes)).eval()
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return model

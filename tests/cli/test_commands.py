@@ -321,7 +321,7 @@ def test_serve_turns_dsa_on_unless_a_backend_is_chosen(flags, ours, tmp_path, mo
     (tmp_path / "config.json").write_text('{"model_type": "deepseek_v32", "kv_lora_rank": 512}')
     assert main(["serve", str(tmp_path), *flags]) == 0
     ((_, command, environment),) = started
-    assert ("FLASHMLA_SPARSE" in command) is ours
+    assert ("--attention-backend" in command) is not ours
     assert json.loads(environment.get(VARIABLE, "{}")).get("dsa", False) is ours
 
 
@@ -398,6 +398,8 @@ def test_bench_charts_speed_against_kl(
         ("calibrate MODEL --query-stride 16 --rule blasst", "not for the blasst rule"),
         ("bench --serve", "need a MODEL"),
         ("bench dsa --length 4096", "need a MODEL"),
+        ("bench dsa --tensor-parallel-size 3", "must divide 128 heads"),
+        ("bench --tensor-parallel-size 8", "is for `bench dsa`"),
         ("bench MODEL --calibration CALIBRATION --chart nowhere/a.svg", "no folder"),
         ("report short.txt", "not valid JSON"),
     ],

@@ -1,18 +1,107 @@
+"""`thresher serve` with a model whose layers share indexers, on one rank and on several."""
+
+import json
 import os
-import subprocess
-from pathlib import Path
+import re
 
+import pytest
 import tiny
+import torch
+from torch.overrides import TorchFunctionMode
 
-from thresher.integrations.vllm.options import Options
+from thresher.bench.server import Server
+from thresher.dsa import caches
+
+PROMPTS = [tiny.tokens(length, length) for length in (140, 1, 700, 37, 333)]
+STEPS, LAYERS, INDEXERS = 6, 4, 2
+TOKENS = sum(len(prompt) + STEPS - 1 for prompt in PROMPTS)
+SHARDQ_FROM = "--attention-config", json.dumps({"sparse_mla_shard_q_min_tokens": 200})
 
 
-def test_vllm_s_dsa_calls_reach_our_plugin(vllm, tmp_path):
-    tiny.save_deepseek(tmp_path)
-    environment = vllm.environment | Options(dsa=True).environment()
-    environment["PYTHONPATH"] += os.pathsep + str(Path(tiny.__file__).parent)
-    command = vllm.python, Path(__file__).with_name("dsa_layers.py"), tmp_path
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-6000:]
-    assert "Thresher serves DeepSeek Sparse Attention" in done.stdout
-    assert "could not prewarm" not in done.stdout
+class InFp8(TorchFunctionMode):
+    """Rounds the indexer's queries and keys as vLLM does, and transformers does not."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.matmul and args[0].shape[-2:] == (32, 128):
+            q, keys = (caches.quantise(vectors) for vectors in (args[0], args[1].mT))
+            q, keys = (values.float() * scales[..., None] for values, scales in (q, keys))
+            args = q, keys.mT
+        return function(*args, **kwargs or {})
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    """Its folder, and from transformers the greedy tokens and all tokens' log-probabilities."""
+    folder, answers, values = tmp_path_factory.mktemp("glm"), [], []
+    model = tiny.save_glm(folder)
+    with torch.no_grad(), InFp8():
+        for prompt in PROMPTS:
+            tokens = list(prompt)
+            for _ in range(STEPS):
+                logits = model(torch.tensor([tokens])).logits[0]
+                tokens.append(int(logits[-1].argmax()))
+            answers.append(tokens[-STEPS:])
+            values.append(logits.log_softmax(-1)[range(len(logits)), tokens[1:]])
+    return folder, answers, torch.cat(values)
+
+
+def serving(vllm, folder, tmp_path, *flags, **variables):
+    metadata = tmp_path / "cpu_dsa-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_dsa\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_dsa = cpu_dsa:register")
+    paths = vllm.environment["PYTHONPATH"] + os.pathsep + str(tmp_path)
+    settings = vllm.server_flags(block_size=64, max_num_batched_tokens=256, max_num_seqs=8)
+    command = vllm.command("serve", folder, *settings, *flags)
+    return Server(command, vllm.environment | {"PYTHONPATH": paths} | variables)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("vllm", "ranks", "contexts", "interleave"),
+    [
+        ("0.35.0", 2, 1, 1),
+        ("0.26.0", 2, 2, 4),
+        *(slow("0.26.0", ranks, 1, 1) for ranks in (1, 2, 4)),
+        *(slow("0.35.0", ranks, 1, 1) for ranks in (1, 4)),
+        slow("0.26.0", 4, 4, 1),
+        slow("0.26.0", 4, 2, 64),
+        slow("0.35.0", 2, 2, 4),
+        slow("0.35.0", 4, 4, 1),
+        slow("0.35.0", 4, 2, 64),
+    ],
+    indirect=["vllm"],
+)
+def test_any_ranks_give_the_tokens_of_transformers(
+    vllm, ranks, contexts, interleave, glm, tmp_path
+):
+    """Chunks share steps with decodes. In 0.35 the longer ones go by ShardQ, and the rest are
+    dealt as in 0.26."""
+    folder, answers, expected = glm
+    flags = "-tp", ranks, "-dcp", contexts, "--cp-kv-cache-interleave-size", interleave
+    shardq = vllm.version == "0.35.0" and ranks > contexts == 1
+    with serving(vllm, folder, tmp_path, *flags, *SHARDQ_FROM * shardq) as server:
+        server.wait()
+        settings = {"logprobs": 0, "prompt_logprobs": 0, "return_token_ids": True}
+        choices = server.complete(prompt=PROMPTS, max_tokens=STEPS, **settings)["choices"]
+        counts = re.findall(r"^thresher_dsa_tokens_total{.*} (\d+)", server.get("/metrics"), re.M)
+        log = server.log
+    assert "Thresher serves DeepSeek Sparse Attention" in log
+    assert "could not prewarm" not in log
+    assert [choice["token_ids"] for choice in choices] == answers
+    values = []
+    for choice, prompt in zip(choices, PROMPTS, strict=True):
+        pairs = zip(choice["prompt_logprobs"][1:], prompt[1:], strict=True)
+        values += [entry[str(token)]["logprob"] for entry, token in pairs]
+        values += choice["logprobs"]["token_logprobs"]
+    errors = (torch.tensor(values) - expected).abs()
+    print(errors.quantile(torch.tensor([0.5, 0.98, 1])), counts)
+    assert errors.quantile(0.98) < 1e-3  # rounding now and then swaps the k-th key
+
+    selected, attended = int(counts[0]) / INDEXERS / TOKENS, int(counts[1]) / LAYERS / TOKENS
+    if contexts == 1:  # a step too short to deal out is selected on every rank
+        assert 1 <= selected <= 1 + 0.05 * (ranks - 1)
+        assert attended < (1 + ranks) / 2 if shardq else attended == ranks

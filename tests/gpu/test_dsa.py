@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import ExitStack
 from importlib.util import find_spec
+from itertools import product
 
 import pytest
 import tiny
@@ -15,6 +16,8 @@ from dsa_cases import expected_indices, make_case
 from thresher import dsa
 from thresher.bench.dsa_cases import IndexerCase, MlaCase
 from thresher.bench.server import Server
+from thresher.dsa import dispatch
+from thresher.dsa.dispatch import DEEP_GEMM, FLASH_ATTENTION, FLASH_MLA, FLASH_MLA_CHUNK, OWN
 from thresher.dsa.synthetic import Source
 from thresher.integrations.vllm import compat
 
@@ -44,16 +47,28 @@ def test_caches_hold_the_bytes_that_vllm_writes():
 
 
 @needs_vllm
-@pytest.mark.parametrize("shape", [(1, 600, 9000), (5, 3, 7000)])
-def test_calls_sent_to_the_peers_give_the_same_result(shape, monkeypatch):
-    from thresher.dsa import device, dispatch
+@pytest.mark.parametrize("shape", [(1, 600, 9000), (5, 1, 7000)])
+@pytest.mark.parametrize("peer", [DEEP_GEMM, FLASH_MLA, FLASH_MLA_CHUNK, FLASH_ATTENTION])
+def test_calls_sent_to_a_peer_give_the_same_result(shape, peer, monkeypatch):
+    from thresher.dsa import device
 
+    monkeypatch.setattr(dispatch, "choose", lambda _, __, kernels: peer if peer in kernels else OWN)
     source = Source(*shape, DEVICE)
-    cases = IndexerCase.of(source), MlaCase.of(source, 16), MlaCase.of(source, 128, fp8=True)
-    for case, peer in zip(cases, (dispatch.DEEP_GEMM, *[dispatch.FLASH_MLA] * 2), strict=True):
-        for chosen in set(), {dispatch.Variant.of(peer, case.q, case.cache)}:
-            monkeypatch.setattr(device, "to_peers", chosen)
-            assert case.error(case.run()) < 0.01
+    if peer == DEEP_GEMM:
+        case = IndexerCase.of(source)
+        assert case.indexer.scorer.kernel == peer
+        assert case.error(case.run()) < 0.01
+        return
+    caches = {FLASH_MLA: (False, True), FLASH_MLA_CHUNK: (True,), FLASH_ATTENTION: (False,)}
+    for fp8, (heads, apart) in product(caches[peer], [(16, True), (128, True), (128, False)]):
+        case = MlaCase.of(source, heads, fp8, apart=apart)
+        case.positions[1], case.positions[3, 5:] = -1, -1
+        assert device.mla_kernel(case.parts, case.cache, case.positions, False) == peer
+        assert case.error(case.run()) < 0.01
+        slots = case.positions.clamp(max=63 * 64) + 64 * (case.positions >= 0)
+        arguments = case.parts, case.cache, slots, (slots >= 0).sum(1).int(), 0.05
+        results = device.sparse_mla(*arguments), device.own_mla(*arguments)
+        torch.testing.assert_close(*results, atol=0.05, rtol=0.02)
 
 
 def test_scratch_at_128k_stays_within_256_mib():
@@ -70,11 +85,10 @@ def test_scratch_at_128k_stays_within_256_mib():
 def test_after_prewarm_no_length_compiles_anything(monkeypatch):
     import triton
 
-    from thresher.dsa import dispatch
     from thresher.gpu import runtime
 
     served = dsa.prewarm(64, 8, 128)
-    dispatch.to_peers.clear()
+    dispatch.slowdowns.clear()
     print(served)
     assert len(served) == 6
     compiled = []
@@ -154,7 +168,7 @@ def test_the_server_gives_stock_vllm_s_log_probabilities(cache, tmp_path):
     )
     commands = (
         [sys.executable, "-m", "thresher", "serve", str(tmp_path), *more],
-        [*compat.SERVE_COMMAND, str(tmp_path), "--attention-backend", "FLASHMLA_SPARSE"],
+        [*compat.SERVE_COMMAND, str(tmp_path)],
     )
     prompts, steps = [tiny.tokens(n, n) for n in (700, 2500, 513, 1300, 3001, 900)], 40
     with ExitStack() as stack:
@@ -177,12 +191,17 @@ def test_the_server_gives_stock_vllm_s_log_probabilities(cache, tmp_path):
         results = [log_probabilities(running, prompts, steps) for running in (ours, stock)]
         counts = re.findall(r"^thresher_dsa_tokens_total{.*} (\d+)", ours.get("/metrics"), re.M)
         log = ours.log
-    print(*re.findall(r".*'s kernel", log), f"tokens {counts}", sep="\n")
-    assert "could not prewarm" not in log
+    print(
+        *re.findall(r".*'s kernel|DSA's .*|Using \w+ attention backend", log),
+        f"tokens {counts}",
+        sep="\n",
+    )
+    assert not re.search("could not prewarm|will not go to", log)
     assert "Capturing CUDA graphs (decode, FULL)" in log
     tokens = 2 * sum(len(prompt) + steps - 1 for prompt in prompts)  # of two layers
-    assert tokens <= int(counts[0]) < 1.02 * tokens
-    # vLLM itself attends to a step whose prompts are all within k.
+    # vLLM itself attends to a step whose prompts are all within k, and 0.35 selects nothing there.
+    unscored = 0 if compat.installed_version().startswith("0.26") else 2 * 1024
+    assert tokens - unscored <= int(counts[0]) < 1.02 * tokens
     assert int(counts[0]) - 2 * 1024 <= int(counts[1]) <= int(counts[0])
     for phase, own, theirs, truth, without in zip(
         ("prefill", "decode"), *results, exact, dense, strict=True

@@ -56,28 +56,6 @@ def model_obstacle(vllm_config: Any) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def dsa_obstacle(vllm_config: Any) -> str | None:
-    """A setting under which the caches or the batch are not laid out as our kernels read them."""
-    attention = vllm_config.attention_config
-    reasons = {
-        "prefill context parallelism": vllm_config.parallel_config.prefill_context_parallel_size
-        > 1,
-        "an NVFP4 cache": vllm_config.cache_config.cache_dtype == "nvfp4_ds_mla",
-        "an FP4 indexer cache": getattr(attention, "use_fp4_indexer_cache", False)  # 0.26
-        or getattr(attention, "indexer_kv_dtype", "auto") in ("mxfp4", "nvfp4"),
-        "HiSparse": getattr(attention, "hisparse_config", None) is not None,  # 0.35
-        "the indexer's MX scales": _indexer_has_mx_scales(),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def _indexer_has_mx_scales() -> bool:
-    """0.35 stores exponents in the place of float32 scales on data-centre Blackwell."""
-    from vllm.utils import deep_gemm
-
-    return getattr(deep_gemm, "mqa_logits_use_mx_scales", bool)()
-
-
 def draft_tokens(vllm_config: Any) -> int:
     speculation = vllm_config.speculative_config
     return speculation.num_speculative_tokens if speculation else 0

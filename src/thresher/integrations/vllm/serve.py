@@ -45,6 +45,5 @@ def with_graphs(config: ModelConfig, flags: Sequence[str]) -> list[str]:
 def thresher_server(
     model: str, flags: Sequence[str], options: Options
 ) -> tuple[list[str], dict[str, str]]:
-    ours = ("--attention-backend", "FLASHMLA_SPARSE") if options.dsa else ()
-    command, environment = stock_server(model, [*flags, *ours, "--middleware", MIDDLEWARE])
+    command, environment = stock_server(model, [*flags, "--middleware", MIDDLEWARE])
     return command, environment | options.environment()

@@ -1,81 +1,89 @@
-"""Sparse MLA: vLLM's FlashMLA backend, whose name and caches it keeps, with our kernels."""
+"""Sparse MLA: the backend that vLLM chose, with its name, caches and ShardQ, and our kernels."""
 
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.v1.attention.backends.mla.flashmla_sparse import (
-    FlashMLASparseBackend,
-    FlashMLASparseImpl,
-    FlashMLASparseMetadataBuilder,
+from vllm.model_executor.layers.attention.sparse_mla_attention import (
+    SparseMLACommonImpl,
+    SparseMLACommonMetadataBuilder,
 )
 
 from thresher.dsa import operations
 from thresher.dsa.caches import LATENT_DIM
-from thresher.integrations.vllm import compat
-from thresher.integrations.vllm.dsa.worker import Worker, logger, shard_of
+from thresher.dsa.warmup import Model
+from thresher.integrations.vllm.dsa.worker import Worker, shard_of
+
+PAGE_SIZE = 64
 
 
-class SparseMlaBuilder(FlashMLASparseMetadataBuilder):
-    def build(self, *args: Any, **kwargs: Any) -> Any:
-        """Without FlashMLA's schedules, which assume that decoding requests are of one length."""
-        base: Any = (
-            super(FlashMLASparseMetadataBuilder, self) if Worker.current().serving else super()
-        )
-        return base.build(*args, **kwargs)
+class SparseMlaImpl(SparseMLACommonImpl):
+    """Comes before vLLM's own among the bases of a layer's implementation."""
 
-
-class SparseMlaImpl(FlashMLASparseImpl):
     can_return_lse_for_decode = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
-    supports_shardq = False
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if obstacle := compat.dsa_obstacle(get_current_vllm_config()):
-            logger.warning_once("Thresher: DSA runs on vLLM's own kernels (%s).", obstacle)
-            return FlashMLASparseImpl(*args, **kwargs)
-        return super().__new__(cls, *args, **kwargs)
+    stock_runs: bool
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = get_current_vllm_config()
-        self._shard, model = shard_of(config), config.model_config.hf_text_config
-        Worker.current().start(
-            model.index_n_heads,
-            self.num_heads * self._shard.world,  # vLLM gathers the ranks' heads
-            model.index_topk,
-            self.kv_cache_dtype == "fp8_ds_mla",
-            self._shard,
-            self.topk_indices_buffer.device,
-        )
+        self._shard, sizes = shard_of(config), config.model_config.hf_text_config
+        self._fp8, world = self.kv_cache_dtype == "fp8_ds_mla", self._shard.world
+        # vLLM gathers several ranks' heads into one tensor, for context parallelism or ShardQ.
+        ranks = [world]
+        if getattr(self, "use_shardq", False):
+            ranks.append(config.parallel_config.tensor_parallel_size)
+        k, device = sizes.index_topk, self.topk_indices_buffer.device
+        for count in ranks:
+            heads, apart = self.num_heads * count, count == 1
+            Worker.current().start(
+                Model(
+                    sizes.index_n_heads, heads, k, self._fp8, PAGE_SIZE, self._shard, device, apart
+                )
+            )
+
+    def _leaves_to_stock(self, count: int, cache: Tensor, metadata: Any) -> bool:
+        """vLLM's ways that the warm-up does not time: with an FP8 cache expanded for a prefill of
+        many heads, and with pages that lie apart."""
+        if not self.stock_runs or self._shard.world > 1:
+            return False
+        prefills = count > metadata.num_decode_tokens
+        expands = self._fp8 and prefills and not metadata.fp8_use_mixed_batch
+        return expands or not cache.is_contiguous() or cache.shape[1] != PAGE_SIZE
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
         parts = q if isinstance(q, tuple) else (q[..., :LATENT_DIM], q[..., LATENT_DIM:])
         count = len(parts[0])
-        out, lse = operations.attend_locally(
+        if self._leaves_to_stock(count, cache, attn_metadata):
+            return super().forward_mqa(q, cache, attn_metadata, layer)
+        first = getattr(attn_metadata, "topk_start", 0)  # ShardQ's rows follow the decodes'
+        return operations.attend_locally(
             parts,
             cache,
             attn_metadata.block_table,
             attn_metadata.req_id_per_token[:count],
-            self.topk_indices_buffer[:count],
+            self.topk_indices_buffer[first : first + count],
             self.scale,
             self._shard,
             Worker.current().counters["attention"],
+            self.need_to_return_lse_for_decode,
         )
-        return out, lse if self.need_to_return_lse_for_decode else None
 
 
-class SparseMlaBackend(FlashMLASparseBackend):
-    @staticmethod
-    def get_builder_cls() -> type[SparseMlaBuilder]:
-        return SparseMlaBuilder
-
-    @staticmethod
-    def get_impl_cls() -> type[SparseMlaImpl]:
-        return SparseMlaImpl
-
-    @classmethod
-    def supports_compute_capability(cls, capability: Any) -> bool:
-        return capability.major >= 8
+@cache
+def derived(stock: Any, stock_runs: bool) -> Any:
+    """Our backend on top of `stock`, whose own kernels may not run on this GPU."""
+    impl = type("ThresherImpl", (SparseMlaImpl, stock.get_impl_cls()), {"stock_runs": stock_runs})
+    builder = stock.get_builder_cls()
+    if not stock_runs:  # nor can FlashMLA make its schedules
+        builder = type(
+            "ThresherBuilder", (builder,), {"build": SparseMLACommonMetadataBuilder.build}
+        )
+    classes = {
+        "get_impl_cls": staticmethod(lambda: impl),
+        "get_builder_cls": staticmethod(lambda: builder),
+    }
+    return type(f"Thresher{stock.__name__}", (stock,), classes)

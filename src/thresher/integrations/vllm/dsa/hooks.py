@@ -3,25 +3,25 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from wrapt import register_post_import_hook
-
-PACKAGE = "thresher.integrations.vllm.dsa"
 
 
 def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
     """Binds arguments by name, since their list differs between versions."""
+    from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+
     from thresher.integrations.vllm.dsa import indexer, worker
 
     names = list(inspect.signature(original).parameters)
+    select = eager_break_during_capture(indexer.select)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         named = dict(zip(names, args, strict=False)) | kwargs
-        return indexer.select(**named) if worker.Worker.current().serving else original(**named)
+        return select(**named) if worker.Worker.current().serving else original(**named)
 
     return run
 
@@ -57,6 +57,16 @@ def _replace_metadata(module: Any) -> None:
     )
 
 
+def _choose_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from thresher.integrations.vllm.dsa import choice
+
+    return choice.choose(original, *args, **kwargs)
+
+
+def _replace_choice(module: Any) -> None:
+    module.get_attn_backend = partial(_choose_backend, module.get_attn_backend)
+
+
 def _answer_calls(module: Any) -> None:
     from thresher.integrations.vllm.dsa import worker
 
@@ -65,7 +75,7 @@ def _answer_calls(module: Any) -> None:
 
 @cache
 def install() -> None:
-    register_backend(AttentionBackendEnum.FLASHMLA_SPARSE, f"{PACKAGE}.attention.SparseMlaBackend")
+    register_post_import_hook(_replace_choice, "vllm.model_executor.layers.attention.mla_attention")
     register_post_import_hook(_replace_operator, "vllm.model_executor.layers.sparse_attn_indexer")
     register_post_import_hook(_replace_function, "vllm.models.deepseek_v32.attention")
     register_post_import_hook(_replace_metadata, "vllm.model_executor.models.deepseek_v2")

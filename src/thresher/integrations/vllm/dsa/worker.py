@@ -1,15 +1,18 @@
-"""What a worker's DSA layers share: its shard, its counters and their warm-up."""
+"""What a worker's DSA layers share: its place among the ranks, its counters and their warm-up."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import __version__ as vllm_version
-from vllm.distributed import get_dcp_group
+from vllm.distributed import get_dcp_group, get_tp_group
 from vllm.logger import init_logger
 
-from thresher.dsa import Shard, prewarm
+from thresher.dsa import Shard, dispatch
+from thresher.dsa.rows import Link, Ranks
+from thresher.dsa.warmup import Model
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.memory import outside_pools
 from thresher.integrations.vllm.metrics import DSA_OPERATIONS
@@ -31,13 +34,19 @@ def shard_of(vllm_config: Any) -> Shard:
     return VllmShard(rank, world, parallel.cp_kv_cache_interleave_size if world > 1 else 1)
 
 
+def tensor_parallel_ranks() -> Ranks:
+    group = get_tp_group()
+    return Ranks(group.rank_in_group, group.world_size, partial(group.all_gather, dim=0))
+
+
 class Worker:
     """`hooks.install` puts one on vLLM's worker class, where the front end can call it."""
 
     def __init__(self) -> None:
         # Tokens that each operation ran on. The kernels count, so a graph's replays show too.
         self.counters: dict[str, Tensor] = {}
-        self._started: set[tuple[object, ...]] = set()
+        self.link: Link | None = None  # among ranks that hold the same keys
+        self._started: set[Model] = set()
 
     @staticmethod
     def current() -> "Worker":
@@ -50,25 +59,25 @@ class Worker:
         """Whether its layers are ours. Under a setting that we do not take, they stay vLLM's."""
         return bool(self._started)
 
-    def start(
-        self,
-        index_heads: int,
-        mla_heads: int,
-        k: int,
-        fp8: bool,
-        shard: Shard,
-        device: torch.device,
-    ) -> None:
+    def start(self, model: Model) -> None:
         """Once for all layers, as they are built: vLLM has neither profiled nor captured yet."""
-        if (variant := (index_heads, mla_heads, k, fp8, shard)) in self._started:
+        if model in self._started:
             return
-        self._started.add(variant)
-        self.counters = self.counters or outside_pools(device, lambda: _new_counters(device))
-        if warning := compat.version_warning(vllm_version):
-            logger.warning(warning)
-        served = prewarm(index_heads, mla_heads, k, fp8=fp8, shard=shard, device=device)
-        lines = (f"{variant}: {kernel}'s kernel" for variant, kernel in served.items())
-        logger.info("\n  ".join(["Thresher serves DeepSeek Sparse Attention.", *lines]))
+        first, device, group = not self._started, model.device, get_tp_group()
+        self._started.add(model)
+        served = model.warm()
+        # All ranks follow the first one's timings, and so run the same kernels.
+        dispatch.slowdowns.update(group.broadcast_object(dispatch.slowdowns))
+        if first:
+            self.counters = outside_pools(device, lambda: _new_counters(device))
+            if warning := compat.version_warning(vllm_version):
+                logger.warning(warning)
+            lines = [f"{variant}: {kernel}'s kernel" for variant, kernel in served.items()]
+            if group.world_size > 1 and model.shard.world == 1:
+                link = Link.measure(tensor_parallel_ranks(), model.k, device)
+                self.link = group.broadcast_object(link)
+                lines.append(f"{group.world_size} ranks share the indexer's work on long prompts")
+            logger.info("\n  ".join(["Thresher serves DeepSeek Sparse Attention.", *lines]))
         torch.cuda.empty_cache()
 
     def __call__(self, method: str) -> dict[str, int]:
