@@ -62,7 +62,8 @@ def quality_against_sparsity(record: Record) -> str:
         if record.goal.max_kl:
             panel.axhline(record.goal.max_kl, **BUDGET)
         panel.set(title=phase.capitalize(), xlabel="tiles skipped")
-        panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5]))
+        panel.xaxis.set_major_formatter(PercentFormatter(1))
         if panel.dataLim.ymax > 0:
             panel.set_yscale("log")
             panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
