@@ -15,7 +15,6 @@ from pyarrow import parquet
 from thresher import ThresherError
 from thresher.calibration.prompts import reading, rows
 from thresher.calibration.prompts.prompt import TokenIds
-from thresher.calibration.texts import read_prompts
 
 CASES = Path(__file__).with_name("prompts")
 EXPECTED = json.loads((CASES / "expected.json").read_text())
@@ -28,6 +27,10 @@ RECORDS = [
     {"text": " "},
 ]
 READ = ["one\ntwo", "three", CHAT]
+
+
+def read_prompts(path, field=None):
+    return [entry.prompt for entry in reading.read(path, field).entries]
 
 
 def read(path, **options):

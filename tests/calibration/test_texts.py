@@ -16,7 +16,7 @@ from thresher.calibration.evaluate import own_texts
 from thresher.calibration.prompts.reading import Entry, Prompts
 from thresher.calibration.repeats import RUN, Seen, sample_hashes
 from thresher.calibration.selection import select
-from thresher.calibration.texts import KINDS, Chat, Split, builtin, builtin_texts, cut
+from thresher.calibration.texts import KINDS, Chat, Split, builtin, builtin_texts
 from thresher.integrations.tokenizer import HubTokenizer
 
 
@@ -95,10 +95,6 @@ def test_a_texts_own_questions_name_something_in_their_passage(tokenizer):
 )
 def test_lengths(top, lengths):
     assert lengths_up_to(top) == lengths
-
-
-def test_cut_puts_the_longest_and_the_starts_first():
-    assert cut([[1, 2, 3, 4, 5], [6], [7, 8, 9]], 2, 1) == [[1, 2], [7, 8], [3, 4], [6], [9], [5]]
 
 
 @pytest.mark.parametrize("decode_tokens", [0, 1, 1024])

@@ -8,7 +8,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 
 from thresher.bench.server import Server
-from thresher.calibration.texts import read_prompts
+from thresher.calibration.prompts import reading
 from thresher.integrations.tokenizer import HubTokenizer
 
 CASES = Path(__file__).parents[1] / "calibration/prompts"
@@ -56,7 +56,7 @@ REQUESTS = [
 )
 def test_chats_are_tokenized_as_the_server_does(vllm, model_folder, tmp_path):
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, REQUESTS)))
-    prompts = read_prompts(tmp_path / "log.jsonl")
+    prompts = [entry.prompt for entry in reading.read(tmp_path / "log.jsonl").entries]
     command = [vllm.python, "-m", "vllm.entrypoints.cli.main", "serve", str(model_folder)]
     command += ["--trust-request-chat-template", *vllm.server_flags()]
     with Server(command, vllm.environment) as server:

@@ -41,7 +41,7 @@ def fingerprint(folder: Path | None) -> str | None:
 def _rope(config: ModelConfig) -> tuple[str, float | None]:
     """Alike from a config.json and from what transformers makes of it."""
     given = config.text.get("rope_scaling") or config.text.get("rope_parameters") or {}
-    given = given.get("full_attention", given)
+    given = given.get("full_attention") or given.get("compress") or given
     kind = given.get("rope_type") or given.get("type") or "default"
     factor = f" x{given['factor']:g}" if given.get("factor") else ""
     theta = given.get("rope_theta") or config.text.get("rope_theta")

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from thresher.calibration.prompts import reading
 from thresher.calibration.prompts.prompt import Message, Prompt
 from thresher.calibration.writing import dialogue, many_shot, python, records, stories
 from thresher.calibration.writing.author import Author, Passage, Split
@@ -70,11 +68,6 @@ class Text:
     awaits_answer: bool = False  # whether the model's turn begins at `end`
 
 
-def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
-    """Every prompt of a file or a folder. See `prompts.reading.read`."""
-    return [entry.prompt for entry in reading.read(path, field).entries]
-
-
 def builtin(tokenizer: Tokenizer, split: Split, length: int, count: int) -> list[Text]:
     """`count` texts of `length` tokens, of each of KINDS in turn.
 
@@ -105,13 +98,3 @@ def builtin(tokenizer: Tokenizer, split: Split, length: int, count: int) -> list
 def builtin_texts(tokenizer: Tokenizer, split: Split, length: int, count: int) -> list[list[int]]:
     """The tokens of `builtin`."""
     return [text.tokens for text in builtin(tokenizer, split, length, count)]
-
-
-def cut(prompts: list[list[int]], length: int, shortest: int) -> list[list[int]]:
-    """Pieces of at most `length` and at least `shortest` tokens, longest first.
-
-    Among equals, every prompt's start comes before any prompt's later parts.
-    """
-    starts = [(at, n) for n, prompt in enumerate(prompts) for at in range(0, len(prompt), length)]
-    pieces = (prompts[number][start : start + length] for start, number in sorted(starts))
-    return sorted((piece for piece in pieces if len(piece) >= shortest), key=len, reverse=True)

@@ -15,7 +15,6 @@ from thresher.cli import engines, options, ours, output, prompts
 from thresher.cli.options import Dtype
 from thresher.errors import ThresherError, first_line
 from thresher.files import check_writable, write_json, write_text
-from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.checkpoint import Policy
 from thresher.policy.provenance import Provenance
@@ -23,6 +22,8 @@ from thresher.policy.record import DEFAULT_MAX_KL, Goal, Record
 from thresher.policy.rule import RULES, default_rule, find_rule
 from thresher.policy.speed import Speed
 from thresher.report import table, verdict
+
+CONTEXT = engines.CONTEXT
 
 CPU_CHAT_TOKENS = 192
 """Fewer questions than on a GPU, since each token of an answer is a decode step to replay."""
@@ -81,7 +82,8 @@ def _print(model: str, policy: Policy, record: Record) -> None:
 
 
 def command(
-    model: options.Model,
+    context: typer.Context,
+    model: options.ModelAsInVllm = None,
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
     prompts_file: options.PromptsFile = None,
@@ -136,6 +138,9 @@ def command(
     """Find thresholds for a model, and verify them on held-out text.
 
     The default goal is --max-kl 0.01, up to 32768 tokens on a GPU and 4096 on a CPU.
+
+    It also takes vLLM's flags, such as --model, --config, --revision, --hf-overrides, --tokenizer,
+    --chat-template and --quantization.
     """
     goal = Goal.if_any(max_kl, target_sparse_ratio) or Goal(DEFAULT_MAX_KL)
     rule = default_rule(query_stride, decode_screen) if rule_name is None else find_rule(rule_name)
@@ -145,25 +150,28 @@ def command(
     if out.name == "config.json" or out == page:
         raise ThresherError(f"--out {out} would replace a config or the report")
     check_writable(page, ours.is_page)
-    config = load_config(model)
-    record = Record(model, config.attention, goal)
-    config_path = checkpoint.writable_config(model, rule) if update_checkpoint_config else None
-    arguments = engines.vllm_arguments(
+    choice = engines.EngineChoice.of(
+        context,
+        model,
+        engine,
         engine_kwargs,
+        max_model_len,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
         tensor_parallel_size=tensor_parallel_size,
         pipeline_parallel_size=pipeline_parallel_size,
         gpu_memory_utilization=gpu_memory_utilization,
         kv_cache_dtype=kv_cache_dtype,
         attention_backend=attention_backend,
     )
-    choice = engines.EngineChoice(
-        config, engine, dtype, trust_remote_code, arguments, rule.decode_screen
-    )
+    config, model, max_model_len = choice.config, choice.config.name, choice.max_model_len
+    record = Record(model, config.attention, goal)
+    config_path = checkpoint.writable_config(model, rule) if update_checkpoint_config else None
     engines.check_length(max_model_len or config.max_len, config)
 
     gpu, max_len = engines.on_gpu(), max_model_len or engines.default_length(config)
     read = prompts.read(prompts_file, prompt_field, max_len)
-    tokenizer = engines.load_tokenizer(model, trust_remote_code)
+    tokenizer = choice.tokenizer()
     shifts = 4 if gpu and goal.max_kl is None else 0
     by_time = gpu and goal.max_kl and not query_stride
     count = texts or engines.default_texts(goal)
@@ -189,10 +197,18 @@ def command(
         if config_path:
             checkpoint.store(config_path, policy)
 
-    with choice.start(corpus.lengths[-1]) as started:
+    with choice.start(corpus.lengths[-1], rule.decode_screen) as started:
         setup = choice.setup()
         source = prompts_file.resolve().name if prompts_file else "built-in"
-        job = setup, choice, type(started).__name__, gpu, corpus
+        job = (
+            setup,
+            config,
+            repr(choice.settings),
+            rule.decode_screen,
+            type(started).__name__,
+            gpu,
+            corpus,
+        )
         with Resuming(started, progress, job) as running:
             if running.resumed:
                 output.note(f"Resuming from {progress}.")
@@ -215,7 +231,7 @@ def command(
         write_text(page, calibration_page(policy))
 
     own = "--calibration", str(out), "--max-model-len", str(corpus.lengths[-1])
-    serve = shlex.join(["thresher", "serve", model, *own])
+    serve = shlex.join(["thresher", "serve", model, *choice.serve_flags, *own])
     if as_json:
         fields = {key: result.to_json()[key] for key in ("model", "goal", "notes")}
         quality = [row.to_json() for row in result.quality]

@@ -1,21 +1,25 @@
 """Chooses and starts the engine that `calibrate` and `eval` measure with."""
 
+import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
 
 from thresher.calibration.coverage import setup_of
 from thresher.calibration.engine import Engine
 from thresher.calibration.selection import MIN_LENGTH
+from thresher.cli import options
 from thresher.cli.options import Dtype
 from thresher.errors import ThresherError
-from thresher.integrations.vllm import compat
+from thresher.integrations.vllm import compat, flags
+from thresher.integrations.vllm.calibrating.arguments import engine_arguments
 from thresher.models.config import ModelConfig
+from thresher.planner.settings import flag
 from thresher.policy.checkpoint import Policy
 from thresher.policy.provenance import Setup
 from thresher.policy.record import Goal
@@ -36,18 +40,18 @@ class DenseBackend(StrEnum):
     FLASHINFER = "FLASHINFER"
 
 
-def _vllm_flag(name: str, meaning: str, **limits: Any) -> Any:
-    return typer.Option(name, help=meaning, rich_help_panel="With --engine vllm", **limits)
+def _vllm_flag(name: str, meaning: str, *short: str, **limits: Any) -> Any:
+    return typer.Option(name, *short, help=meaning, rich_help_panel="With --engine vllm", **limits)
 
 
 EngineFlag = Annotated[
     EngineName, typer.Option("--engine", help="auto is vllm where vLLM and a GPU are present.")
 ]
 TensorParallelSize = Annotated[
-    int | None, _vllm_flag("--tensor-parallel-size", "GPUs per layer.", min=1)
+    int | None, _vllm_flag("--tensor-parallel-size", "GPUs per layer.", "-tp", min=1)
 ]
 PipelineParallelSize = Annotated[
-    int | None, _vllm_flag("--pipeline-parallel-size", "Stages of layers.", min=1)
+    int | None, _vllm_flag("--pipeline-parallel-size", "Stages of layers.", "-pp", min=1)
 ]
 GpuMemoryUtilization = Annotated[
     float | None, _vllm_flag("--gpu-memory-utilization", "Share of the GPU that vLLM may take.")
@@ -58,8 +62,16 @@ AttentionBackend = Annotated[
 ]
 EngineKwargs = Annotated[str | None, _vllm_flag("--engine-kwargs", "JSON object for vllm.LLM.")]
 
+CONTEXT = options.VLLM_FLAGS_PASS | {"allow_extra_args": True}
+
 MEMORY_SHARE = 0.8
 """vLLM's default would leave no room for the logits and errors that calibration holds."""
+
+SERVED_ALIKE = (
+    *("revision", "hf_overrides", "tokenizer", "quantization", "dtype", "trust_remote_code"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "kv_cache_dtype"),
+)
+"""The settings that the command to serve repeats."""
 
 
 def on_gpu() -> bool:
@@ -80,14 +92,14 @@ def default_texts(goal: Goal | None = None) -> int:
     return 2 if not on_gpu() else 18 if goal and goal.max_kl is None else 6
 
 
-def load_tokenizer(model: str, trust_remote_code: bool) -> "HubTokenizer":
+def load_tokenizer(model: str, trust_remote_code: bool, **settings: Any) -> "HubTokenizer":
     from transformers.utils import logging
 
     from thresher.integrations.tokenizer import HubTokenizer
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    return HubTokenizer(model, trust_remote_code)
+    return HubTokenizer(model, trust_remote_code, **settings)
 
 
 def check_length(length: int, config: ModelConfig) -> int:
@@ -102,56 +114,123 @@ def check_length(length: int, config: ModelConfig) -> int:
     return length
 
 
-def vllm_arguments(engine_kwargs: str | None, **flags: object) -> dict[str, Any]:
-    """The flags that were given, with `engine_kwargs` on top."""
+def _object(name: str, text: str | None) -> dict[str, Any]:
     try:
-        extra = json.loads(engine_kwargs or "{}")
+        value = json.loads(text or "{}")
     except ValueError:
-        extra = None
-    if not isinstance(extra, dict):
-        raise ThresherError(f"--engine-kwargs must be a JSON object; got {engine_kwargs}")
-    arguments: dict[str, Any] = {k: v for k, v in flags.items() if v is not None} | extra
-    share = arguments.get("gpu_memory_utilization", MEMORY_SHARE)
-    if not isinstance(share, int | float) or not 0 < share <= 1:
-        raise ThresherError(f"--gpu-memory-utilization must lie in (0, 1]; got {share}")
-    return arguments
+        value = None
+    if not isinstance(value, dict):
+        raise ThresherError(f"{name} must be a JSON object; got {text}")
+    return value
+
+
+def _as_words(settings: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in settings.items():
+        if value:
+            yield flag(name)
+            if value is not True:
+                yield json.dumps(value) if isinstance(value, dict) else str(value)
+
+
+def _refuse_others(context: typer.Context, given: flags.Flags, engine: EngineName) -> None:
+    """For flags that only vLLM's parser could take, and none of which it will see."""
+    own = [name for parameter in context.command.params for name in parameter.opts]
+    for name in (word.partition("=")[0] for word in given.others):
+        if close := difflib.get_close_matches(name, own, 1, 0.85):
+            raise ThresherError(f"there is no flag {name}; did you mean {close[0]}?")
+        lacking = "--engine vllm" if engine is EngineName.TRANSFORMERS else "vLLM to be installed"
+        raise ThresherError(
+            f"{name} is no flag of this command; if it is vLLM's, it needs {lacking}"
+        )
 
 
 @dataclass(frozen=True)
 class EngineChoice:
+    """A model, and how it is to be run."""
+
     config: ModelConfig
     name: EngineName
-    dtype: Dtype
-    trust_remote_code: bool
-    arguments: dict[str, Any]  # from `vllm_arguments`
-    decode_screen: DecodeScreen
+    settings: dict[str, Any]  # by vLLM's names
+    serve_flags: list[str]  # with which a server runs the same model
+    max_model_len: int | None
 
-    def __post_init__(self) -> None:
-        if self.name is EngineName.TRANSFORMERS and self.arguments:
-            flag = next(iter(self.arguments)).replace("_", "-")
-            raise ThresherError(f"--{flag} needs --engine vllm")
-        if self.name is EngineName.VLLM or self.arguments:
+    @classmethod
+    def of(
+        cls,
+        context: typer.Context,
+        model: str | None,
+        engine: EngineName,
+        engine_kwargs: str | None,
+        max_model_len: int | None,
+        **own: Any,
+    ) -> Self:
+        """`own` are the command's flags that vLLM has too. They go over a `--config` file."""
+        given = flags.read(options.vllm_words(context, model))
+        unset = None, Dtype.AUTO
+        own = {k: v for k, v in own.items() if v not in unset and v is not False}
+        extra, settings = _object("--engine-kwargs", engine_kwargs), dict(given.settings)
+        for name in sorted(own.keys() & extra.keys()):
+            if own[name] != extra[name]:
+                raise ThresherError(
+                    f"{flag(name)} is {own[name]}, but --engine-kwargs makes it {extra[name]}"
+                )
+        length = settings.pop("max_model_len", "auto")
+        if max_model_len is None and length not in ("auto", "-1"):
+            max_model_len = options.token_count(length)
+        if engine is EngineName.TRANSFORMERS or not compat.installed_version():
+            _refuse_others(context, given, engine)
+        elif given.words:
+            settings |= engine_arguments(given)
+        settings |= own | extra
+        share = settings.get("gpu_memory_utilization", MEMORY_SHARE)
+        if not isinstance(share, int | float) or not 0 < share <= 1:
+            raise ThresherError(f"--gpu-memory-utilization must lie in (0, 1]; got {share}")
+        if needing := [*extra, *(name for name in settings if name not in flags.ANY_ENGINE)]:
+            if engine is EngineName.TRANSFORMERS:
+                raise ThresherError(f"{flag(needing[0])} needs --engine vllm")
+            engine = EngineName.VLLM
+        if engine is EngineName.VLLM:
             compat.require()
+        served = {name: value for name, value in (own | extra).items() if name in SERVED_ALIKE}
+        serve_flags = [*given.words, *_as_words(served)]
+        return cls(
+            flags.config_of(given.model, settings), engine, settings, serve_flags, max_model_len
+        )
+
+    @property
+    def _trusts(self) -> bool:
+        return bool(self.settings.get("trust_remote_code"))
+
+    def tokenizer(self) -> "HubTokenizer":
+        """As in vLLM, another tokenizer takes the model's revision unless it has its own."""
+        given = self.settings.get
+        template, defaults = given("chat_template"), "default_chat_template_kwargs"
+        return load_tokenizer(
+            given("tokenizer") or self.config.name,
+            self._trusts,
+            revision=given("tokenizer_revision") or given("revision"),
+            chat_template=template and flags.chat_template(template),
+            template_options=_object(flag(defaults), given(defaults)),
+        )
 
     def setup(self) -> Setup:
         """Of the model as `start` runs it. One from the Hub has its weights only after that."""
-        config, given = self.config, self.arguments
-        if isinstance(overrides := given.get("hf_overrides"), dict):
-            config = replace(config, document=config.document | overrides)
-        return setup_of(config, given.get("kv_cache_dtype", "auto"), given.get("quantization"))
+        given = self.settings.get
+        return setup_of(self.config, given("kv_cache_dtype", "auto"), given("quantization"))
 
     @contextmanager
-    def start(self, max_len: int) -> Iterator[Engine]:
+    def start(self, max_len: int, decode_screen: DecodeScreen) -> Iterator[Engine]:
         suits = self.name is EngineName.AUTO and compat.installed_version() and on_gpu()
-        if not (self.name is EngineName.VLLM or self.arguments or suits):
+        if not (self.name is EngineName.VLLM or suits):
             from torch import OutOfMemoryError
 
             from thresher.integrations.transformers_engine import TransformersEngine
 
+            dtype = self.settings.get("dtype", Dtype.AUTO)
+            if dtype not in list(Dtype):
+                raise ThresherError(f"--dtype must be one of {', '.join(Dtype)}; got {dtype}")
             try:
-                yield TransformersEngine(
-                    self.config, self.dtype, self.trust_remote_code, self.decode_screen
-                )
+                yield TransformersEngine(self.config, dtype, self._trusts, decode_screen)
             except OutOfMemoryError:
                 raise ThresherError(
                     f"the GPU ran out of memory at {max_len} tokens; lower --max-model-len, or use "
@@ -162,11 +241,15 @@ class EngineChoice:
 
         arguments = {
             "max_model_len": max_len,
-            "dtype": self.dtype.value,
-            "trust_remote_code": self.trust_remote_code,
             "gpu_memory_utilization": MEMORY_SHARE,
             "max_num_seqs": 128,
-        } | self.arguments
+        } | {
+            name: value.value if isinstance(value, StrEnum) else value
+            for name, value in self.settings.items()
+            if "chat_template" not in name  # the engine is given tokens
+        }
+        if isinstance(limit := arguments["max_model_len"], int) and 0 < limit < max_len:
+            raise ThresherError(f"--engine-kwargs allows {limit} tokens, and {max_len} are needed")
         dense = str(arguments.pop("attention_backend", DenseBackend.FLASH_ATTN))
-        with closing(VllmEngine(self.config.name, dense, self.decode_screen, arguments)) as engine:
+        with closing(VllmEngine(self.config.name, dense, decode_screen, arguments)) as engine:
             yield engine

@@ -13,10 +13,11 @@ from thresher.calibration.texts import Split, Text, Tokenizer, builtin
 from thresher.cli import engines, options, output, prompts
 from thresher.cli.options import Dtype
 from thresher.errors import ThresherError
-from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.record import Goal
 from thresher.report import table
+
+CONTEXT = engines.CONTEXT
 
 MAX_KINDS = 32
 """Without --texts, up to so many of a folder's files and subfolders get a text each."""
@@ -62,7 +63,8 @@ def _print(results: Sequence[evaluate.Evaluation], budget: float | None) -> None
 
 
 def command(
-    model: options.Model,
+    context: typer.Context,
+    model: options.ModelAsInVllm = None,
     calibration: options.CalibrationFile = None,
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
@@ -102,27 +104,34 @@ def command(
     engine_kwargs: engines.EngineKwargs = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare sparse with dense by length: KL on text and on answers, and scores on tasks."""
+    """Compare sparse with dense by length: KL on text and on answers, and scores on tasks.
+
+    It also takes vLLM's flags, such as --model, --config, --revision, --hf-overrides, --tokenizer,
+    --chat-template and --quantization.
+    """
     goal = Goal.if_any(max_kl, target_sparse_ratio)
     chosen = tasks.parse_tasks("default" if task_names is None else task_names)
-    config = load_config(model)
-    policy = checkpoint.for_model(
-        model, config.document, config.attention, calibration, goal, decode_screen
-    )
-    budget = policy.record.goal.max_kl if policy.record else None
-    if check and budget is None:
-        raise ThresherError("--check needs a budget of KL, and this calibration has none")
-    arguments = engines.vllm_arguments(
+    choice = engines.EngineChoice.of(
+        context,
+        model,
+        engine,
         engine_kwargs,
+        max_model_len,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
         tensor_parallel_size=tensor_parallel_size,
         pipeline_parallel_size=pipeline_parallel_size,
         gpu_memory_utilization=gpu_memory_utilization,
         kv_cache_dtype=kv_cache_dtype,
         attention_backend=attention_backend,
     )
-    choice = engines.EngineChoice(
-        config, engine, dtype, trust_remote_code, arguments, policy.rule.decode_screen
+    config, model, max_model_len = choice.config, choice.config.name, choice.max_model_len
+    policy = checkpoint.for_model(
+        model, config.document, config.attention, calibration, goal, decode_screen
     )
+    budget = policy.record.goal.max_kl if policy.record else None
+    if check and budget is None:
+        raise ThresherError("--check needs a budget of KL, and this calibration has none")
     if lengths:
         wanted = sorted({options.token_count(part) for part in lengths.split(",")})
     else:
@@ -131,7 +140,7 @@ def command(
         engines.check_length(length, config)
 
     read = prompts.read(prompts_file, prompt_field, wanted[-1])
-    tokenizer, count = engines.load_tokenizer(model, trust_remote_code), engines.default_texts()
+    tokenizer, count = choice.tokenizer(), engines.default_texts()
     if read is None:
         by_length = {n: builtin(tokenizer, Split.EVALUATION, n, texts or count) for n in wanted}
     else:
@@ -153,7 +162,7 @@ def command(
         one_round = tasks.BATCH * sum(task not in tasks.UNMARKED for task in chosen)
         questions = max(96 if engines.on_gpu() else 24, one_round if task_names else 0)
 
-    with choice.start(longest) as running:
+    with choice.start(longest, policy.rule.decode_screen) as running:
         differences = not_verified(policy, choice.setup(), longest)
         for difference in differences:
             output.note(f"Beyond the calibration: {difference}.")

@@ -29,6 +29,10 @@ class Dtype(StrEnum):
 
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, or a folder.")]
+ModelAsInVllm = Annotated[
+    str | None,
+    typer.Argument(help="A name on the Hugging Face Hub, or a folder. --model names it too."),
+]
 CalibrationFile = Annotated[
     Path | None,
     typer.Option("--calibration", help="A calibration file. Default: the one in config.json."),
@@ -85,3 +89,8 @@ VLLM_FLAGS_PASS: dict[str, object] = {
     "help_option_names": ["--help"],
 }
 """A command's context. `-h` is no option in it, as it would match in `-cc.cudagraph_mode`."""
+
+
+def vllm_words(context: typer.Context, model: str | None) -> list[str]:
+    """What the command itself did not take. Its first word lands in `model`, whatever it is."""
+    return context.args if model is None else [model, *context.args]

@@ -5,7 +5,7 @@ import os
 import typer
 
 from thresher.cli import options, output
-from thresher.errors import ThresherError
+from thresher.integrations.vllm import flags
 from thresher.integrations.vllm.options import Options
 from thresher.integrations.vllm.serve import (
     backend_flag,
@@ -13,7 +13,6 @@ from thresher.integrations.vllm.serve import (
     thresher_server,
     with_graphs,
 )
-from thresher.models.config import load_config
 
 CONTEXT = options.VLLM_FLAGS_PASS | {"allow_extra_args": True}
 DSA_MODELS = "deepseek_v32", "glm_moe_dsa"
@@ -21,7 +20,7 @@ DSA_MODELS = "deepseek_v32", "glm_moe_dsa"
 
 def command(
     context: typer.Context,
-    model: options.Model,
+    model: options.ModelAsInVllm = None,
     calibration: options.CalibrationFile = None,
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
@@ -29,23 +28,23 @@ def command(
 ) -> None:
     """Run `vllm serve` with skipping on, or with our DSA kernels.
 
-    Flags not listed here go to vLLM.
+    Flags not listed here go to vLLM, such as --model, --config, -tp, --revision, --hf-overrides,
+    --tokenizer, --chat-template and --quantization.
 
     --max-kl or --target-sparse-ratio picks another point of the calibration's curve.
     """
-    if model.startswith("-"):
-        raise ThresherError(f"the model must come before vLLM's flags, such as {model}")
-    config = load_config(model)
-    if config.document.get("model_type") in DSA_MODELS and not backend_flag(context.args):
+    given = flags.read(options.vllm_words(context, model))
+    model, words, config = given.model, given.words, flags.config_of(given.model, given.settings)
+    if config.document.get("model_type") in DSA_MODELS and not backend_flag(words):
         if (calibration, max_kl, target_sparse_ratio) != (None,) * 3:
             output.note(f"Thresher: {model} chooses its own keys (DSA) and uses no calibration.")
-        arguments, environment = thresher_server(model, context.args, Options(dsa=True))
+        arguments, environment = thresher_server(model, words, Options(dsa=True))
     elif config.uses_mla:
         output.note(f"Thresher: all layers of {model} run on vLLM's own kernel (MLA).")
-        arguments, environment = stock_server(model, context.args)
+        arguments, environment = stock_server(model, words)
     else:
         path = str(calibration.absolute()) if calibration else None
         settings = Options(path, max_kl, target_sparse_ratio, decode_screen=decode_screen)
         settings.policy(config)  # bad input fails here, not minutes later in a worker
-        arguments, environment = thresher_server(model, with_graphs(config, context.args), settings)
+        arguments, environment = thresher_server(model, with_graphs(config, words), settings)
     os.execve(arguments[0], arguments, environment)

@@ -1,6 +1,7 @@
 """A model's tokenizer, as calibration uses it."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -31,10 +32,20 @@ def _without_developer(messages: list[Message]) -> list[Message]:
 
 
 class HubTokenizer:
-    def __init__(self, model: str, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        model: str,
+        trust_remote_code: bool = False,
+        *,
+        revision: str | None = None,
+        chat_template: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`chat_template` replaces the model's. A request's own options go over the others."""
+        self._options = dict(template_options or {})
         try:
             self.inner: Any = AutoTokenizer.from_pretrained(
-                model, trust_remote_code=trust_remote_code
+                model, trust_remote_code=trust_remote_code, revision=revision
             )
         except (OSError, TypeError, ValueError) as error:
             raise ThresherError(
@@ -42,6 +53,8 @@ class HubTokenizer:
             ) from None
         if not self.encode("a word"):
             raise ThresherError(f"{model} has no tokenizer files")
+        if chat_template is not None:
+            self.inner.chat_template = chat_template
 
     @cached_property
     def prefix(self) -> list[int]:
@@ -72,7 +85,7 @@ class HubTokenizer:
         return MARK in text and f'"{MARK}"' not in text
 
     def render(self, messages: list[Message]) -> str:
-        given = messages.options if isinstance(messages, Conversation) else {}
+        given = self._options | (messages.options if isinstance(messages, Conversation) else {})
         options = {"add_generation_prompt": not given.get("continue_final_message")}
         options |= {key: value for key, value in given.items() if key not in OWN_ARGUMENTS}
 

@@ -1,6 +1,7 @@
 """Calibration's engine on transformers, on one GPU or on the CPU."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicLayer
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicLayer
 
 from thresher.attention.api import with_key_copy
 from thresher.attention.softmax import Softmax
@@ -61,13 +62,17 @@ def load_model(config: ModelConfig, dtype: str = "auto", trust_remote_code: bool
     if dtype == "auto":
         stored = config.text.get("dtype") or config.text.get("torch_dtype")
         dtype = "float32" if device == "cpu" else "float16" if stored == "float16" else "bfloat16"
+    source: dict[str, Any] = {"revision": config.revision, "trust_remote_code": trust_remote_code}
     try:
+        if config.edited:
+            stored_config = AutoConfig.from_pretrained(config.name, **source)
+            source["config"] = stored_config.from_dict(deepcopy(config.document))
         model: Any = AutoModelForCausalLM.from_pretrained(
             config.name,
             dtype=getattr(torch, dtype),
             attn_implementation=NAME,
-            trust_remote_code=trust_remote_code,
             use_safetensors=True,
+            **source,
         )
     except (ImportError, KeyError, OSError, SafetensorError, ValueError) as error:
         raise ThresherError(

@@ -8,10 +8,17 @@ from typing import Any, Self
 
 from thresher.errors import ThresherError
 from thresher.files import read_json
+from thresher.models.families import FAMILIES, MULTIMODAL
 from thresher.models.fields import Fields
 from thresher.models.rope import has_positions, read_rope
 from thresher.policy.record import AttentionShape
 from thresher.validation import count, named
+
+_DEFAULTS = {family.model_type: family.defaults for family in FAMILIES.values()} | {
+    wrapper.model_type: wrapper.language_model.defaults for wrapper in MULTIMODAL.values()
+}
+_PER_LAYER = "layers_block_type", "layer_types", "hybrid_override_pattern"
+"""Fields with an entry for each layer, which some configs have in place of a count."""
 
 
 def _updated(
@@ -33,6 +40,8 @@ class ModelConfig:
     name: str
     document: dict[str, Any]
     folder: Path | None = None  # where the model's other files are, if any are at hand
+    revision: str | None = None
+    edited: bool = False  # whether `document` is not the model's own config.json
 
     @property
     def text(self) -> dict[str, Any]:
@@ -46,13 +55,25 @@ class ModelConfig:
 
     def overridden(self, overrides: Mapping[str, Any]) -> Self:
         """As by vLLM's `--hf-overrides`: nested configs are updated, and other fields replaced."""
-        return replace(self, document=_updated(self.document, overrides))
+        document = _updated(self.document, overrides)
+        return replace(self, document=document, edited=self.edited or bool(overrides))
+
+    @property
+    def _completed(self) -> dict[str, Any]:
+        """`text` with what transformers fills in, so that a file reads as a loaded config does."""
+        types = (str(part.get("model_type")) for part in (self.document, self.text))
+        defaults = next((_DEFAULTS[name] for name in types if name in _DEFAULTS), {})
+        given = {name: value for name, value in self.text.items() if value is not None}
+        listed = (given.get(name) for name in _PER_LAYER)
+        layers = next((len(own) for own in listed if isinstance(own, list | str)), None)
+        return {"num_hidden_layers": layers} | defaults | given
 
     def size(self, *names: str, default: int | None = None) -> int:
         """The first of these fields that is set."""
+        fields = self._completed
         for name in names:
-            if self.text.get(name) is not None:
-                return count(self.text[name], name, high=1 << 30)
+            if fields.get(name) is not None:
+                return count(fields[name], name, high=1 << 30)
         if default is None:
             raise ThresherError(f"the field {names[0]!r} is missing")
         return default
@@ -60,7 +81,7 @@ class ModelConfig:
     @property
     def max_len(self) -> int:
         """The longest length that some release of vLLM takes, RoPE scaling included."""
-        fields = Fields(self.text)
+        fields = Fields(self._completed)
         if not has_positions(fields):
             return 1 << 30
         with named(f"the config.json of {self.name}"):
@@ -101,7 +122,7 @@ def load_config(model: str, revision: str | None = None) -> ModelConfig:
             f"{model} is not a folder, and the Hugging Face Hub gave no model of that name "
             f"{f'at the revision {revision} ' if revision else ''}({type(error).__name__})"
         ) from None
-    return ModelConfig(model, read_json(Path(path)), Path(path).parent)
+    return ModelConfig(model, read_json(Path(path)), Path(path).parent, revision)
 
 
 def local_folder(model: str, revision: str | None) -> Path | None:

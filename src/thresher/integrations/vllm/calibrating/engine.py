@@ -15,6 +15,7 @@ from thresher.calibration.forecast import Batch
 from thresher.calibration.samples import Sample
 from thresher.errors import ThresherError, first_line
 from thresher.integrations.vllm import compat
+from thresher.integrations.vllm.calibrating.arguments import prepare_import
 from thresher.integrations.vllm.options import Options
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import DecodeScreen
@@ -44,15 +45,15 @@ class VllmEngine:
                 dense_backend=dense_backend, calibrating=True, decode_screen=decode_screen
             ).environment()
         )
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # CUDA may be in use here
+        prepare_import()
         from vllm import LLM
 
         try:
             self._llm = LLM(model, **(arguments | FIXED))
         except (RuntimeError, TypeError, ValueError) as error:
-            raise ThresherError(f"vLLM did not start: {first_line(error)}") from None
+            # The first line of pydantic's message only counts the errors.
+            cause = ValueError(error.errors()[0]["msg"]) if hasattr(error, "errors") else error
+            raise ThresherError(f"vLLM did not start: {first_line(cause)}") from None
         self._salts = map(str, count())
         self._cached: tuple[list[int], str] = [], ""  # the longest prompt timed, and its salt
         self._call("watch")
