@@ -187,15 +187,16 @@ def test_old_keys_may_tower_over_the_newest(dtype, head_dim, nats):
 def copied(options, rows, backend, skipping=None, softmax=None, **more):
     lengths = [(rows, 9000), (1, 130), (0, 0), (1, 1), (300, 811), (1, 4097), (rows, 577)]
     problem = planted(**options | {"lengths": lengths}, device=DEVICE, **more)
-    problem = replace(problem, kv=with_key_copy(problem.kv))
+    problem = replace(problem, kv=with_key_copy(problem.kv, 4))
     return Layer(problem, backend, INT4, skipping, softmax, Routing(max_decode_rows=rows))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", SHAPES)
-def test_pages_and_key_copy_get_the_reference_s_bytes(options):
+@pytest.mark.parametrize("bits", [2, 4])
+def test_pages_and_key_copy_get_the_reference_s_bytes(options, bits):
     kv = planted(**options, device=DEVICE).kv
-    kv = replace(kv, key_copy=key_copy.empty(kv.k).fill_(9))
+    kv = replace(kv, key_copy=key_copy.empty(kv.k, bits).fill_(9))
     new = torch.randn(700, 3, *kv.k.shape[2:], dtype=kv.k.dtype, device=DEVICE)
     _, keys, values = new.unbind(1)
     slots = torch.randperm(len(kv.k) * kv.page_size, device=DEVICE)[:699]
@@ -206,7 +207,9 @@ def test_pages_and_key_copy_get_the_reference_s_bytes(options):
     (real,) = torch.where(slots >= 0)
     places = slots[real] // kv.page_size, slots[real] % kv.page_size
     k[places], v[places] = keys[real], values[real]
-    assert torch.equal(kv.key_copy, copy) and torch.equal(kv.k, k) and torch.equal(kv.v, v)
+    # Two bits' levels come from sums, whose order is the kernel's own.
+    assert (kv.key_copy != copy).sum() <= (bits == 2) * keys[..., 0].numel() // 100
+    assert torch.equal(kv.k, k) and torch.equal(kv.v, v)
 
 
 @pytest.mark.gpu
@@ -223,7 +226,7 @@ def test_decode_screened_from_the_key_copy(options, rows, backend):
 @pytest.mark.parametrize("lengths", [[140_000], [70_000, 1, 64, 3000], range(1, 6000, 19)], ids=len)
 def test_key_copy_lists_of_very_uneven_length(lengths, backend):
     problem = planted([(1, n) for n in lengths], sparsity=0.98, **SMALL, device=DEVICE)
-    layer = Layer(replace(problem, kv=with_key_copy(problem.kv)), backend, INT4, 1e-3)
+    layer = Layer(replace(problem, kv=with_key_copy(problem.kv, 4)), backend, INT4, 1e-3)
     layer.skipping.decode.table[:, 2] = 0  # so the second KV head lists every tile
     out, stats = layer.assert_matches_reference()
     assert 0.35 < stats.sparsity < 0.5

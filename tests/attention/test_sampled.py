@@ -111,16 +111,16 @@ def skipping_of(heads, **more):
     return Skipping(prefill, decode, **{"layer": 5, "first_head": 64} | more)
 
 
-def with_copy(problem):
-    return replace(problem, kv=with_key_copy(problem.kv))
+def with_copy(problem, bits=SAMPLED.decode_screen.bits):
+    return replace(problem, kv=with_key_copy(problem.kv, bits))
 
 
-@pytest.mark.parametrize(("stride", "copied"), [(16, True), (32, False)])
+@pytest.mark.parametrize(("stride", "screen"), [(16, "int4"), (32, "int2"), (32, "exact")])
 @pytest.mark.parametrize("options", SHAPES)
-def test_kernels_match_the_reference(options, stride, copied, backend):
+def test_kernels_match_the_reference(options, stride, screen, backend):
     problem = planted(**options, sparsity=0.3, device=DEVICE)
-    problem = with_copy(problem) if copied else problem
-    rule, skipping = SAMPLED.with_settings(stride), skipping_of(problem.q.shape[1])
+    rule, skipping = SAMPLED.with_settings(stride, screen), skipping_of(problem.q.shape[1])
+    problem = with_copy(problem, rule.decode_screen.bits)
     stats = check_kernels(Layer(problem, backend, rule, skipping))
     assert 0.05 < stats.sparsity_of("prefill") < 0.95
     assert 0.3 < stats.sparsity_of("decode") < 0.99

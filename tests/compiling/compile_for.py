@@ -45,7 +45,7 @@ def compile_only(function, grid):
 
 def skip_softmax(head_dim):
     problem = planted([(300, 600), (1, 600)], head_dim=int(head_dim))
-    copied = replace(problem.kv, key_copy=key_copy.empty(problem.kv.k))
+    copied = replace(problem.kv, key_copy=key_copy.empty(problem.kv.k, 2))
     q, kv, thresholds = problem.q, problem.kv, Thresholds(torch.zeros(1, 32))
     backend.Backend.obstacle = lambda _: None
     layers = [Skipping(), Skipping(thresholds, thresholds)]

@@ -29,8 +29,10 @@ def check_build(build, capability, *structs):
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, False), (torch.float16, True)])
 def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype, softcap):
-    screened = builds.Variant(head_dim, dtype, softcap, 1 + softcap, 8 if softcap else 16, 64)
-    sampled = screened._replace(query_stride=2 * screened.query_stride, entry_keys=1)
+    screened = builds.Variant(head_dim, dtype, softcap, 1 + softcap, 8 if softcap else 16, 64, 4)
+    sampled = screened._replace(
+        query_stride=2 * screened.query_stride, entry_keys=1, copy_bits=2 + 2 * softcap
+    )
     for build in builds.attend, builds.screen, builds.decode, builds.listed:
         check_build(build(screened), 90, "WorkItem", "Totals")
     for build in (
@@ -45,7 +47,7 @@ def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype
 
 @pytest.mark.parametrize("misread", ["i64 copy_stride;", "int num_heads, page_size;"])
 def test_arguments_that_python_would_misplace_do_not_compile(monkeypatch, misread):
-    build = key_copy_launch.store_build(64, True)
+    build = key_copy_launch.store_build(64, True, 4)
     source = build.source.replace("i64 copy_stride,", "i64 copy_stride;\n i64")
     hidden = source.replace(misread, f"/* unseen */ {misread}")
     assert hidden != source
@@ -56,7 +58,8 @@ def test_arguments_that_python_would_misplace_do_not_compile(monkeypatch, misrea
 
 @pytest.mark.parametrize(("capability", "head_dim"), [(80, 64), (90, 128), (120, 256)])
 def test_key_copy_kernels_compile(capability, head_dim):
-    check_build(key_copy_launch.store_build(head_dim, capability == 90), capability)
+    for bits in 2, 4:
+        check_build(key_copy_launch.store_build(head_dim, capability == 90, bits), capability)
     check_build(key_copy_launch.vote_build(head_dim, capability == 90, True, 2), capability)
 
 

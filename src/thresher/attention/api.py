@@ -22,7 +22,7 @@ from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV, location
 from thresher.policy import checkpoint
 from thresher.policy.routing import LONGEST, Routing
-from thresher.policy.rule import SCREENED, Phase, Rule, find_rule
+from thresher.policy.rule import SCREENED, DecodeScreen, Phase, Rule, find_rule
 from thresher.policy.workspace import Capacity
 from thresher.validation import count
 
@@ -30,9 +30,11 @@ ZEROED_BYTES = 16 << 20
 """A new output under this size is cheaper to zero whole than only in the rows of no request."""
 
 
-def with_key_copy(kv: PagedKV) -> PagedKV:
+def with_key_copy(kv: PagedKV, bits: int) -> PagedKV:
     """With a key copy made afresh of all its pages, for a cache that keeps none."""
-    kv, keys = replace(kv, key_copy=key_copies.empty(kv.k)), kv.k.flatten(0, 1)
+    if not bits:
+        return kv
+    kv, keys = replace(kv, key_copy=key_copies.empty(kv.k, bits)), kv.k.flatten(0, 1)
     slots = torch.arange(len(keys), device=keys.device)
     with torch.cuda.device_of(keys), torch.no_grad():
         backends.writer(keys.device)(kv, slots, keys, None)
@@ -53,7 +55,7 @@ class SparseAttention:
             longest request. They size the workspace.
         calibration: a file from `thresher calibrate`, or a model's folder that holds one.
         threshold, decode_threshold, rule: in place of a calibration, as for `paged_attention`.
-        decode_screen: "exact" or "int4", in place of the calibration's or the rule's own.
+        decode_screen: "exact", "int4" or "int2", in place of the calibration's or the rule's own.
         kv_dtype: `torch.float8_e4m3fn` for an FP8 cache.
         draft_tokens: speculative tokens that a decode step may have after a request's own.
         first_head: under tensor parallelism, the model's index of this rank's first query head.
@@ -193,8 +195,8 @@ class SparseAttention:
             softcap: if not 0, logits are `softcap * tanh(logit / softcap)`.
             sinks: `[num_q_heads]` float32, logits that only add to the softmax's denominator.
             k_scale, v_scale: `[num_kv_heads]` float32, the factors of an FP8 cache's values.
-            key_copy: from `new_key_copy`. Without it, the int4 screen reads the keys themselves,
-                which is as accurate and slower.
+            key_copy: from `new_key_copy`. Without it, decode's screen reads the keys themselves,
+                which is no less accurate, and slower.
 
         Returns:
             `[tokens, num_q_heads, head_dim]`. Without `out`, rows of no request are zero.
@@ -214,9 +216,10 @@ class SparseAttention:
         return out
 
     def new_key_copy(self, k_pages: Tensor) -> Tensor:
-        """The 4-bit copy of a layer's keys as they are now. `write` keeps it up to date."""
+        """The key copy of a layer's keys as they are now. `write` keeps it up to date."""
         self._check_pages(k_pages, self.spec.dtype)
-        copy = with_key_copy(PagedKV(k_pages, k_pages)).key_copy
+        bits = self.spec.rule.decode_screen.bits or DecodeScreen.INT4.bits
+        copy = with_key_copy(PagedKV(k_pages, k_pages), bits).key_copy
         assert copy is not None
         return copy
 
@@ -309,7 +312,7 @@ class SparseAttention:
         softmax: Softmax,
         counters: dict[Phase, Tensor],
     ) -> Call:
-        if kv.key_copy is not None and not self.spec.rule.copies_keys:
+        if kv.key_copy is not None and kv.copy_bits != self.spec.rule.decode_screen.bits:
             kv = replace(kv, key_copy=None)
         return Call(q, kv, out, self._planned, softmax, self._skipping(layer), counters)
 

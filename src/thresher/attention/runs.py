@@ -54,6 +54,7 @@ class Run:
     layer: int
     first_head: int
     copied_k: Tensor | None = None  # as the key copy gives them back
+    copy_bits: int = 0
 
     def queries(self, q: Tensor, stride: int = 1) -> tuple[Tensor, Tensor]:
         """Every `stride`th query, `[num_q_heads, items, rows, head_dim]`, and their positions."""
@@ -114,6 +115,10 @@ def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
         length = max(item.end for item in items)
         k, v = kv.gather(pages, length)
         copy = kv.key_copy
-        copied = None if copy is None else key_copy.read(copy, *kv.places(pages, length))
+        copied = (
+            None if copy is None else key_copy.read(copy, call.head_dim, *kv.places(pages, length))
+        )
         for first in range(0, len(items), BLOCK_ROWS):
-            yield Run(Phase.DECODE, items[first : first + BLOCK_ROWS], k, v, *where, copied)
+            yield Run(
+                Phase.DECODE, items[first : first + BLOCK_ROWS], k, v, *where, copied, kv.copy_bits
+            )

@@ -61,7 +61,7 @@ class Case:
     kv_len: int
     sparsities: tuple[float, ...]
     graph: bool = False
-    copies_keys: bool = False
+    screen: DecodeScreen = DecodeScreen.EXACT
 
     def __str__(self) -> str:
         if self.q_len > 1:
@@ -69,7 +69,7 @@ class Case:
         return (
             f"decode {self.requests} x {self.kv_len}"
             + ", graph" * self.graph
-            + ", int4" * self.copies_keys
+            + f", {self.screen}" * bool(self.screen.bits)
         )
 
 
@@ -79,9 +79,9 @@ GPU_CASES = (
     Case(32, 1, 32768, (0, 0.75, 0.85)),
     Case(32, 1, 32768, (0, 0.75, 0.85), graph=True),
     Case(1, 1, 131072, (0, 0.85), graph=True),
-    Case(32, 1, 32768, (0.75, 0.85), copies_keys=True),
-    Case(32, 1, 32768, (0.85,), graph=True, copies_keys=True),
-    Case(1, 1, 131072, (0.85,), graph=True, copies_keys=True),
+    Case(32, 1, 32768, (0.75, 0.85), screen=DecodeScreen.INT4),
+    Case(32, 1, 32768, (0.85,), graph=True, screen=DecodeScreen.INT4),
+    Case(1, 1, 131072, (0.85,), graph=True, screen=DecodeScreen.INT4),
 )
 CPU_CASES = (Case(1, 512, 4096, (0, 0.75)), Case(2, 1, 4096, (0, 0.75)))
 
@@ -141,10 +141,10 @@ def _planted(
 
     ours: Run = one_call
     workspace = _workspace(one_call, device)
-    if case.copies_keys:
+    if case.screen.bits:
         ours, workspace = _planned_and_run(
-            replace(problem, kv=with_key_copy(problem.kv)),
-            SCREENED.with_settings(decode_screen=DecodeScreen.INT4),
+            replace(problem, kv=with_key_copy(problem.kv, case.screen.bits)),
+            SCREENED.with_settings(decode_screen=case.screen),
             given_thresholds(THRESHOLD, None, range(problem.q.shape[1]), problem.q.device),
             Phase.DECODE,
             Softmax(problem.q.shape[2] ** -0.5),
@@ -152,7 +152,7 @@ def _planted(
     error = _error(ours(stats), peer.run(), dim=-1)
     _require(error, case)
     runs: list[Callable[[], object]] = [ours, peer.run]
-    if modelopt and not case.graph and not case.copies_keys:
+    if modelopt and not case.graph and not case.screen.bits:
         other = modelopt_peer(problem, THRESHOLD if sparsity else None).run
         _require(_error(other(), peer.run(), dim=-1), f"ModelOpt, {case}")
         runs.append(other)
@@ -203,7 +203,7 @@ def bench_real(
     length, requests = len(tokens), 32 if engine.model.device.type == "cuda" else 2
     cases = {
         Phase.PREFILL: Case(1, length, length, ()),
-        Phase.DECODE: Case(requests, 1, length, (), requests > 2, policy.rule.copies_keys),
+        Phase.DECODE: Case(requests, 1, length, (), requests > 2, policy.rule.decode_screen),
     }
     layers: dict[Phase, list[Timing]] = {phase: [] for phase in Phase}
 
@@ -219,8 +219,7 @@ def bench_real(
             ),
         }
         for phase, problem in problems.items():
-            if cases[phase].copies_keys:
-                problem = replace(problem, kv=with_key_copy(problem.kv))
+            problem = replace(problem, kv=with_key_copy(problem.kv, cases[phase].screen.bits))
             timing = _real(str(cases[phase]), problem, policy.rule, skipping, softmax, layer.index)
             layers[phase].append(timing)
         return False

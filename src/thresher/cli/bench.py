@@ -93,7 +93,7 @@ def _served(
     shape, max_len = config.attention, len(texts[0]) + DECODE_TOKENS
     token_bytes = 4 * shape.num_layers * shape.num_kv_heads * shape.head_dim
     # A fixed cache, since each server would count the other's memory as its own. It has room
-    # for the keys' 4-bit copy.
+    # for the key copy.
     cache_bytes = int(1.25 * requests * max_len * token_bytes)
     flags = [
         *("--max-model-len", str(max_len), "--kv-cache-memory-bytes", str(cache_bytes)),

@@ -48,7 +48,7 @@ DecodeScreenFlag = Annotated[
     DecodeScreen | None,
     typer.Option(
         "--decode-screen",
-        help="int4 screens decode from a 4-bit copy of the keys, for 14% more cache. "
+        help="int2 and int4 screen decode from a small copy of the keys, for 7% or 14% more cache. "
         "Default: the calibration's or the rule's.",
     ),
 ]

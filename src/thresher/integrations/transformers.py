@@ -63,7 +63,7 @@ class Sparse:
         attention = SparseAttention.for_batch(
             q, kv, batch, policy.rule, self._thresholds[where], routing
         )
-        kv = with_key_copy(kv) if phase is Phase.DECODE and policy.rule.copies_keys else kv
+        kv = with_key_copy(kv, policy.rule.decode_screen.bits) if phase is Phase.DECODE else kv
         with torch.cuda.device_of(q):
             attention.attend(layer, q, kv, out := q.new_zeros(q.shape), softmax, self.stats)
         return out

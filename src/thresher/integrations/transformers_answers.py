@@ -181,8 +181,8 @@ class _Pages:
         if self._hidden is not None:
             return _dense_steps(q, stored, self._hidden, softmax)
         self._attention = self._attention or self._planned(q, stored, self._batch)
-        if self._policy and self._policy.rule.copies_keys and len(q) == self._batch.num_requests:
-            stored = with_key_copy(stored)
+        if self._policy and len(q) == self._batch.num_requests:
+            stored = with_key_copy(stored, self._policy.rule.decode_screen.bits)
         self._attention.attend(layer, q, stored, out := q.new_zeros(q.shape), softmax)
         return out
 

@@ -119,7 +119,7 @@ class TransformersEngine:
         self, sample: Sample, policy: Policy | None = None, extras: Extras = NO_EXTRAS
     ) -> list[dict[str, Any]]:
         def replay(layer: Layer, q: Tensor, kv: PagedKV, softmax: Softmax, out: Tensor) -> bool:
-            kv = with_key_copy(kv) if self.decode_screen is DecodeScreen.INT4 else kv
+            kv = with_key_copy(kv, self.decode_screen.bits)
             return self._recorder.attend(layer, q, kv, self._page, 0, softmax, out)
 
         self._recorder.begin(sample, policy, extras)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thresher.errors import ThresherError
-from thresher.paging.key_copy import shape_for
+from thresher.paging.key_copy import bits_of, shape_for
 
 PAGE_MULTIPLE = 16
 
@@ -60,6 +60,10 @@ class PagedKV:
     def num_kv_heads(self) -> int:
         return self.k.shape[2]
 
+    @property
+    def copy_bits(self) -> int:
+        return 0 if self.key_copy is None else bits_of(self.key_copy, self.k.shape[3])
+
     @cached_property
     def location(self) -> tuple[object, ...]:
         return tuple(map(location, (self.k, self.v, self.k_scale, self.v_scale, self.key_copy)))
@@ -102,7 +106,8 @@ class PagedKV:
             if self.k_scale is not None or scale is not None:
                 check_by_head(name, scale, self.num_kv_heads, q.device)
         if (copy := self.key_copy) is not None and (
-            (copy.shape, copy.dtype, copy.device) != (shape_for(k), torch.uint8, k.device)
+            (copy.ndim, copy.dtype, copy.device) != (4, torch.uint8, k.device)
+            or copy.shape != shape_for(k, self.copy_bits)
             or not copy[:1].is_contiguous()
         ):
             raise ThresherError("key_copy is not of these pages; `new_key_copy` makes one")

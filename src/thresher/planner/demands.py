@@ -94,7 +94,9 @@ def _key_copy_bytes(scenario: Scenario, attention: Attention) -> int:
     """What a token adds to a page's padding, once the size of a page is chosen."""
     if not (scenario.rule and scenario.rule.copies_keys):
         return 0
-    return attention.num_kv_heads * key_copy_bytes(attention.head_dim)
+    return attention.num_kv_heads * key_copy_bytes(
+        attention.head_dim, scenario.rule.decode_screen.bits
+    )
 
 
 def _state_bytes(scenario: Scenario, state: Recurrent | State) -> int:

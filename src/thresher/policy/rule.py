@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Self
 
 from thresher.errors import ThresherError
+from thresher.integers import next_power_of_2, round_up
 
 BLOCK_ROWS = 128
 """Queries of a prefill chunk that share a list, counted from the chunk's start."""
@@ -30,7 +31,7 @@ LENGTH_STEP = 256
 
 HASH_FACTORS = 0x7FEB352D, 0x2C1B3C6D, 0x297A2D39
 GOLDEN_STEP, DRAW_BITS = 0x9E3779B9, 23
-"""What `attention.rules.draws` makes its numbers of."""
+"""What `attention.rules.draws` makes its numbers of, and `paging.rotation` its signs."""
 
 BIAS_BITS, BIAS_STEPS = 10, 255
 """A sampled entry of a prefill list has its bias in its low bits, in so many steps an octave."""
@@ -49,11 +50,22 @@ class DecodeScreen(StrEnum):
 
     EXACT = "exact"
     INT4 = "int4"
+    INT2 = "int2"
+
+    @property
+    def bits(self) -> int:
+        """Of a code in the key copy; 0 without one."""
+        return {"int4": 4, "int2": 2}.get(self.value, 0)
 
 
-def key_copy_bytes(head_dim: int) -> int:
-    """Of one key in the key copy: its 4-bit codes, and its range as two bfloat16."""
-    return head_dim // 2 + 4
+def key_copy_codes(head_dim: int, bits: int) -> int:
+    """How many codes a key has. One of an odd size is padded with zeros."""
+    return max(64, next_power_of_2(head_dim) if bits == 2 else round_up(head_dim, 32))
+
+
+def key_copy_bytes(head_dim: int, bits: int) -> int:
+    """Of one key in the key copy: its codes, and its range as two bfloat16."""
+    return key_copy_codes(head_dim, bits) * bits // 8 + 4 if bits else 0
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,7 @@ class Rule:
     decode_screen: DecodeScreen = DecodeScreen.EXACT
 
     strides: tuple[int, ...] = QUERY_STRIDES  # to choose from; none if every query votes
-    screens: tuple[DecodeScreen, ...] = tuple(DecodeScreen)
+    screens: tuple[DecodeScreen, ...] = (DecodeScreen.EXACT, DecodeScreen.INT4)
     prefill_keys: int = TILE_KEYS  # for each score and each entry of a list
     decode_keys: int = TILE_KEYS
     prefill_floor: float = 1.0  # the least probability that a light entry is kept with; 1 drops all
@@ -77,11 +89,11 @@ class Rule:
     from_modelopt: bool = False  # calibrated and stored as ModelOpt does
     format_version: int = 1  # the first of our calibration's that has it
     scratch: tuple[str, ...] = ()  # its own buffers, of those in `policy.workspace`
-    copy_scratch: tuple[str, ...] = ()  # and those it needs besides, under the int4 screen
+    copy_scratch: tuple[str, ...] = ()  # and those it needs besides, with a key copy
 
     @property
     def copies_keys(self) -> bool:
-        return self.decode_screen is DecodeScreen.INT4
+        return self.decode_screen is not DecodeScreen.EXACT
 
     def entry_keys(self, phase: Phase) -> int:
         return self.prefill_keys if phase is Phase.PREFILL else self.decode_keys
@@ -122,7 +134,7 @@ class Rule:
         return replace(self, query_stride=query_stride or self.query_stride, decode_screen=screen)
 
     def __str__(self) -> str:
-        screen = " with the int4 decode screen" if self.copies_keys else ""
+        screen = f" with the {self.decode_screen} decode screen" if self.copies_keys else ""
         voters = f", every {self.query_stride}th query" if self.strides else ""
         voters = f", {self.block_voters} voters a block" if self.clusters else voters
         return f"{self.name} rule{screen}{voters}"
@@ -141,8 +153,9 @@ BLASST = Rule(
 SAMPLED = Rule(
     "sampled",
     query_stride=16,
-    decode_screen=DecodeScreen.INT4,
+    decode_screen=DecodeScreen.INT2,
     strides=(16, 32),
+    screens=tuple(DecodeScreen),
     prefill_keys=1,
     decode_keys=1,
     prefill_floor=1 / 16,

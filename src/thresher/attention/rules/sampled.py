@@ -11,6 +11,7 @@ from torch.nn.functional import one_hot
 from thresher.attention.rules.draws import draws, factors
 from thresher.attention.runs import Run
 from thresher.attention.softmax import Softmax
+from thresher.paging import key_copy
 from thresher.policy.rule import BLOCK_ROWS, QUERY_LEVELS, SAMPLED, Phase
 
 
@@ -35,10 +36,12 @@ def voters_of(q: Tensor, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor
     return (members @ q / sizes.clamp(min=1)[..., None]).to(dtype).float(), sizes / q.shape[1]
 
 
-def _rounded(q: Tensor) -> Tensor:
+def _rounded(q: Tensor, bits: int) -> Tensor:
     """Queries meet the key copy as 8-bit integers."""
-    largest = q.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float16).tiny)
-    return (q * (largest.new_tensor(QUERY_LEVELS) / largest)).round() * (largest / QUERY_LEVELS)
+    own = key_copy.to_codes_basis(q, bits)
+    largest = own.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float16).tiny)
+    own = (own * (largest.new_tensor(QUERY_LEVELS) / largest)).round() * (largest / QUERY_LEVELS)
+    return key_copy.from_codes_basis(own, bits, q.shape[-1])
 
 
 def _shares(logits: Tensor, always: Tensor, softmax: Softmax) -> Tensor:
@@ -62,7 +65,7 @@ def _prefill_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Te
 def _decode_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
     """Each key's share, as a root mean square over the rows of its KV head, which all get it."""
     queries, positions = run.queries(q)
-    queries = queries if run.copied_k is None else _rounded(queries)
+    queries = queries if run.copied_k is None else _rounded(queries, run.copy_bits)
     shares = _shares(run.logits(queries, positions, softmax, run.copied_k), always, softmax)
     by_kv_head = shares.square_().mean(2).unflatten(0, (len(run.k), -1)).mean(1).sqrt()
     return by_kv_head.repeat_interleave(len(queries) // len(run.k), 0)

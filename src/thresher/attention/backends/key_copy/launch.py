@@ -21,14 +21,20 @@ VOTE = {
 }
 
 
-def store_build(head_dim: int, bf16: bool) -> Build:
-    defines = {"HEAD_DIM": head_dim, "BF16": bf16, "THREADS": STORE_THREADS}
+def store_build(head_dim: int, bf16: bool, bits: int) -> Build:
+    defines = SIZES | {
+        "HEAD_DIM": head_dim,
+        "BF16": bf16,
+        "THREADS": STORE_THREADS,
+        "COPY_BITS": bits,
+    }
     return Build(__package__, "store", defines, STORE_THREADS, 0)
 
 
 def vote_build(head_dim: int, bf16: bool, softcap: bool, halves: int) -> Build:
     defines = SIZES | {"HEAD_DIM": head_dim, "BF16": bf16, "SOFTCAP": softcap, "HALVES": halves}
-    return Build(__package__, "vote", defines | VOTE[head_dim], 32 * VOTE[head_dim]["WARPS"], 0)
+    defines |= VOTE[head_dim] | {"COPY_BITS": 4}
+    return Build(__package__, "vote", defines, 32 * VOTE[head_dim]["WARPS"], 0)
 
 
 def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> None:
@@ -48,7 +54,9 @@ def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> No
         "num_tokens": count,
         "num_heads": heads,
     }
-    store = kernel(keys.get_device(), store_build, head_dim, keys.dtype is torch.bfloat16)
+    store = kernel(
+        keys.get_device(), store_build, head_dim, keys.dtype is torch.bfloat16, kv.copy_bits
+    )
     store.launch(cdiv(LANES_PER_KEY * count * heads, STORE_THREADS), arguments)
 
 

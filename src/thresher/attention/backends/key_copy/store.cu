@@ -18,27 +18,52 @@ DEVICE void copy_row(unsigned short* target, const unsigned short* source) {
         __ldg((const uint4*)source + 4 * i + threadIdx.x % 4);
 }
 
+// See `_four_bits` and `_two_bits` in key_copy.py.
+struct Levels {
+  u32 range;
+  float mean_square;
+
+  DEVICE Levels(const float2 (&values)[4 * WORDS]) {
+    if constexpr (COPY_BITS == 4) {
+      float low = INF, high = -INF;
+      FOR_UNROLLED (const auto [x, y] : values)
+        low = fminf(low, fminf(x, y)), high = fmaxf(high, fmaxf(x, y));
+      low = -quad_max(-low), high = quad_max(high);
+      range = to_bfloat16(low, (high - low) * (1.f / 15));
+    } else {
+      float squares = 0.f, weighted = 0.f;
+      FOR_UNROLLED (const auto [x, y] : values) squares += x * x + y * y;
+      squares = quad_sum(squares), mean_square = squares / HEAD_DIM;
+      auto weigh = [&](float x) { return fabsf(x) * (x * x > mean_square ? 1.5f : 0.5f); };
+      FOR_UNROLLED (const auto [x, y] : values) weighted += weigh(x) + weigh(y);
+      weighted = quad_sum(weighted);
+      const float step = from_bfloat16(to_bfloat16(weighted ? squares / weighted : 0.f, 0.f)).x;
+      range = to_bfloat16(-1.5f * step, step);
+    }
+  }
+
+  DEVICE u32 code(float x) const {
+    const auto [low, step] = from_bfloat16(range);
+    const bool outer = COPY_BITS == 2 && x * x > mean_square;
+    return COPY_BITS == 4 ? min(__float2uint_rn((x - low) / step), 15u)
+           : x < 0        ? !outer
+                          : 2 + outer;
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constant__ Params p) {
   const i64 number = ((i64)blockIdx.x * THREADS + threadIdx.x) / 4;
   const int token = min(number / p.num_heads, p.num_tokens - 1), head = number % p.num_heads,
             lane = threadIdx.x % 4;
   const i64 slot = p.slots[token];
   const unsigned short* key = p.keys + token * p.keys_token_stride + head * p.keys_head_stride;
-  const u32* pairs = (const u32*)key;
   float2 values[4 * WORDS];
-  float low = INF, high = -INF;
-  FOR_UNROLLED (int i = 0; i < 4 * WORDS; ++i) {
-    values[i] = unpack(__ldg(pairs + 4 * i + lane));
-    low = fminf(low, fminf(values[i].x, values[i].y)),
-    high = fmaxf(high, fmaxf(values[i].x, values[i].y));
-  }
-  low = -quad_max(-low), high = quad_max(high);
-  const u32 range = to_bfloat16(low, (high - low) * (1.f / 15));
-  const auto [base, step] = from_bfloat16(range);
-  auto code = [&](float value) { return (u32)min(__float2uint_rn((value - base) / step), 15u); };
+  load_for_codes(key, values);
+  const Levels levels(values);
   Codes codes = {};
   FOR_UNROLLED (int i = 0; i < 4 * WORDS; ++i)
-    codes.words[i / 4] |= (code(values[i].x) | code(values[i].y) << 16) << 4 * (i % 4);
+    codes.words[i / 4 / FOLD] |= (levels.code(values[i].x) | levels.code(values[i].y) << 16)
+                                 << 4 * (i % 4) + 2 * (i / 4 % FOLD);
   if (slot < 0 || number >= p.num_tokens * p.num_heads) return;
   const int row = slot % p.page_size, boxes = (p.page_size + BOX - 1) / BOX;
   const i64 page = slot / p.page_size;
@@ -50,5 +75,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constan
   unsigned char* box =
       p.key_copy + page * p.copy_stride + ((i64)head * boxes + row / BOX) * BOX_BYTES;
   ((Codes*)box)[row % BOX * 4 + lane] = codes;
-  if (lane == 0) ((u32*)(box + BOX * CODE_BYTES))[row % BOX] = range;
+  if (lane == 0) ((u32*)(box + BOX * CODE_BYTES))[row % BOX] = levels.range;
 }

@@ -49,6 +49,7 @@ class Variant(NamedTuple):
     halves: int  # decode's rows, in eights
     query_stride: int
     entry_keys: int  # of prefill
+    copy_bits: int
 
 
 Builder = Callable[[Variant], Build]
@@ -107,10 +108,12 @@ def listed(variant: Variant) -> Build:
 
 
 def sampled_decode(variant: Variant) -> Build:
-    """A warp's buffers hold its stages, and in the end its result. 16 rows need more registers."""
+    """A warp's buffers hold its stages, and in the end its result. 16 rows need more registers.
+    Stages are counted for 4-bit codes."""
     head_dim, halves = variant.head_dim, variant.halves
-    own = SAMPLED_DECODE[head_dim] | {"HALVES": halves}
-    stages_bytes = own["COPY_STAGES"] * TILE_KEYS * key_copy_bytes(head_dim)
+    own = SAMPLED_DECODE[head_dim] | {"HALVES": halves, "COPY_BITS": variant.copy_bits}
+    own["COPY_STAGES"] = own["COPY_STAGES"] * 4 // variant.copy_bits
+    stages_bytes = own["COPY_STAGES"] * TILE_KEYS * key_copy_bytes(head_dim, variant.copy_bits)
     own["WARP_BYTES"] = max(stages_bytes, 8 * halves * (head_dim + PARTIAL_TAIL) * 4)
     own["CTAS_PER_SM"] = max(own["CTAS_PER_SM"] + 1 - halves, 1)
     own["CONTROL_BYTES"] = own["WARPS"] * QUEUE_BYTES

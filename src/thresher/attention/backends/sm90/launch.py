@@ -34,7 +34,11 @@ def _rows(call: Call, space: Workspace) -> int:
 def _kernel(build: builds.Builder, call: Call, space: Workspace) -> Kernel:
     q, rule = call.q, space.sizes.rule
     shape = call.head_dim, q.dtype, bool(call.softmax.softcap), 1 + (_rows(call, space) > 8)
-    return kernel(q.get_device(), build, Variant(*shape, rule.query_stride, rule.prefill_keys))
+    return kernel(
+        q.get_device(),
+        build,
+        Variant(*shape, rule.query_stride, rule.prefill_keys, rule.decode_screen.bits),
+    )
 
 
 def _launch(

@@ -10,6 +10,7 @@
 
 constexpr int BOXES = TILE_KEYS / BOX, STAGE_BYTES = BOXES * BOX_BYTES;
 constexpr int QUEUE = TILE_KEYS + BATCH;
+constexpr int GROWTH = COPY_BITS == 2 ? HEAD_DIM : 1;  // of dots, by the rotation
 constexpr int COLUMNS = 2 * HALVES;
 // As the bits of a float, FLOAT_ZERO + i is ZERO_VALUE + i.
 constexpr int FLOAT_ZERO = 0x4b400000;
@@ -44,12 +45,11 @@ struct Screen {
     FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
       float2 values[4 * WORDS];
       float largest = 0x1p-14f, total = 0.f;
-      FOR_UNROLLED (int i = 0; i < 4 * WORDS; ++i) {
-        values[i] = unpack(__ldg((const u32*)rows.q[half] + 4 * i + threadIdx.x % 4));
-        largest = fmaxf(largest, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
-      }
+      load_for_codes(rows.q[half], values);
+      FOR_UNROLLED (const auto [x, y] : values) largest = fmaxf(largest, fmaxf(fabsf(x), fabsf(y)));
       largest = quad_max(largest);
-      const float factor = QUERY_LEVELS / largest, step = largest * (scale / QUERY_LEVELS);
+      const float factor = QUERY_LEVELS / largest,
+                  step = largest * (scale / (QUERY_LEVELS * GROWTH));
       // A word's low nibbles meet q[2 * word], and its high ones q[2 * word + 1].
       FOR_UNROLLED (int i = 0; i < 2 * WORDS; ++i) {
         q[half][i] = 0;
@@ -75,9 +75,10 @@ struct Screen {
     int dots[HALVES][4];
     FOR_UNROLLED (int i = 0; i < 4 * HALVES; ++i) dots[i / 4][i % 4] = FLOAT_ZERO;
     FOR_UNROLLED (int w = 0; w < WORDS; ++w) {
-      constexpr u32 LOW = 0x0f0f0f0f;
-      const u32 a[4] = {upper.words[w] & LOW, lower.words[w] & LOW, upper.words[w] >> 4 & LOW,
-                        lower.words[w] >> 4 & LOW};
+      auto bytes = [&](const Codes& codes, int shift) {
+        return codes.words[w / FOLD] >> shift + w % FOLD * 2 & 0x01010101 * ((1 << COPY_BITS) - 1);
+      };
+      const u32 a[4] = {bytes(upper, 0), bytes(lower, 0), bytes(upper, 4), bytes(lower, 4)};
       FOR_UNROLLED (int half = 0; half < HALVES; ++half) byte_mma(dots[half], a, q[half] + 2 * w);
     }
     FOR_UNROLLED (int key = 0; key < 2; ++key) {

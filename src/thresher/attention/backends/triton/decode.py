@@ -2,7 +2,7 @@
 
 An item is one split of one request for one KV head, with all its query heads as the rows. K is
 read once and V only for tiles that pass; `sampled` reads the key copy, and both for single keys.
- The last item of a request to finish merges the splits.
+The last item of a request to finish merges the splits.
 `blasst` compares a tile with all earlier ones, so it first takes every tile's maximum.
 """
 
@@ -139,6 +139,7 @@ def _decode(
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     MODE: tl.constexpr,
+    BITS: tl.constexpr,
     PER_KEY: tl.constexpr,
     ENTRY_KEYS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -218,22 +219,19 @@ def _decode(
                 else:
                     skipped += GROUP
         elif MODE == "sampled":
-            if key_copy is None:
-                rough = queries
-            else:
-                rough = rounded_queries(q, q_strides, token + row, heads, real, HEAD_DIM)
+            rough = queries if key_copy is None else rounded_queries(queries, BITS)
             cache = (k, k_strides, key_copy, copy_strides, pages, kv_head, kv_len, k_scale, cap)
             local, bar = first_local_tile(position), tl.min(bars)
             seed = top if sinks is None else tl.load(sinks + heads) * LOG2_E
             for tile in range(tl.maximum(local, 1) - 1, tl.cdiv(kv_len, TILE_KEYS)):
                 keys = tl.where(tile < local, 0, tile) * TILE_KEYS + lane
-                logits = rough_logits(rough, positions, keys, cache, PAGE_SIZE, HEAD_DIM)
+                logits = rough_logits(rough, positions, keys, cache, PAGE_SIZE, HEAD_DIM, BITS)
                 seed = add_to_seed(seed, logits)
             # The mean over the rows is part of the seed, and padding rows add nothing to it.
             seed = tl.where(real, seed + 0.5 * tl.log2(q_len * (GROUP * 1.0)), INF)
             for tile in range(first_tile, end_tile):
                 keys = tile * TILE_KEYS + lane
-                logits = rough_logits(rough, positions, keys, cache, PAGE_SIZE, HEAD_DIM)
+                logits = rough_logits(rough, positions, keys, cache, PAGE_SIZE, HEAD_DIM, BITS)
                 score = tl.sqrt(tl.sum(tl.exp2(2 * (logits - seed[:, None])), 0))
                 score = tl.where((tile == 0) | (tile >= local), INF, score)
                 if scores is not None:
@@ -348,6 +346,7 @@ def decode(
         listed=listed,
         MODE=mode,
         key_copy=copy,
+        BITS=0 if copy is None else call.kv.copy_bits,
         copy_strides=None if copy is None else copy.stride()[:3],
         layer=call.skipping.layer,
         first_head=call.skipping.first_head,

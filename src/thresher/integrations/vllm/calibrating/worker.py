@@ -35,8 +35,8 @@ class CalibratingWorker(Worker):
     def _first_policy(self) -> None:
         self.obstacle = obstacles.of_settings(self.config)
 
-    def _wants_copy(self) -> bool:
-        return self.options.decode_screen is DecodeScreen.INT4
+    def _wanted_bits(self) -> int:
+        return (self.options.decode_screen or DecodeScreen.EXACT).bits
 
     def _copy_is_read(self) -> bool:
         return True

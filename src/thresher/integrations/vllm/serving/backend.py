@@ -57,8 +57,8 @@ class Builder(Dense):
         self._ours = [layer for layer in self._layers if layer.obstacle is None]
         if not self._ours:
             return
-        if self._ours[0].copies_keys:
-            padding.check_room(kv_cache_spec)
+        if self._ours[0].copy_bits:
+            padding.check_room(kv_cache_spec, self._ours[0].copy_bits)
         self.supports_update_block_table = False
         self._rest = self._ours[0].rest_type(self, arguments, kwargs)
         self._graphed_rows = compat.graphed_rows(vllm_config)
@@ -198,7 +198,7 @@ class Impl(Dense):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        if not self.own.copies_keys:
+        if not self.own.copy_bits:
             return super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
         backends.writer(key.device)(self.own.pages(kv_cache), slot_mapping, key, value)
 

@@ -35,7 +35,7 @@ class Layer:
     fp8: bool
     rest_type: type[Rest]  # of its dense backend
     obstacle: str | None  # why it runs on vLLM's own kernel, whatever the calibration
-    copies_keys: bool = False
+    copy_bits: int = 0  # of its key copy, if it keeps one
     index: int = -1  # in the model
     skipping: Skipping = field(default_factory=Skipping)
     stats: TileStats = field(default_factory=TileStats)
@@ -61,13 +61,13 @@ class Layer:
                 .transpose(1, 2)
                 .chunk(2, -1)
             )
-            copy = key_copy.in_padding(alias) if self.copies_keys else None
+            copy = key_copy.in_padding(alias, self.copy_bits) if self.copy_bits else None
             self._views[key] = PagedKV(k, v, key_copy=copy)
             weakref.finalize(cache, self._views.pop, key, None)
         return self._views[key]
 
-    def copy_keys(self, copies: bool) -> None:
-        self.copies_keys = copies
+    def copy_keys(self, bits: int) -> None:
+        self.copy_bits = bits
         self._views.clear()
 
     def inputs(

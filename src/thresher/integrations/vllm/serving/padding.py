@@ -29,21 +29,21 @@ def obstacle(vllm_config: Any, layers: Iterable[Layer]) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _needed(spec: Any) -> int:
+def _needed(spec: Any, bits: int) -> int:
     keys = spec.block_size * spec.num_kv_heads
-    return spec.unpadded_page_size_bytes + keys * key_copy_bytes(spec.head_size)
+    return spec.unpadded_page_size_bytes + keys * key_copy_bytes(spec.head_size, bits)
 
 
 def padded(layer: Any, spec: Any) -> Any:
     """All of a worker's layers alike, as vLLM wants pages of one size."""
     worker = getattr(layer.impl, "worker", None)
-    if worker is None or not worker.keeps_copy() or spec.block_size % BOX:
+    if worker is None or not (bits := worker.keeps_copy()) or spec.block_size % BOX:
         return spec
-    return replace(spec, page_size_padded=max(spec.page_size_bytes, _needed(spec)))
+    return replace(spec, page_size_padded=max(spec.page_size_bytes, _needed(spec, bits)))
 
 
-def check_room(spec: Any) -> None:
-    if spec.page_size_bytes < _needed(spec):
+def check_room(spec: Any, bits: int) -> None:
+    if spec.page_size_bytes < _needed(spec, bits):
         raise ThresherError(
-            "vLLM left its pages no room for the int4 decode screen; pass --decode-screen exact"
+            "vLLM left its pages no room for the key copy; pass --decode-screen exact"
         )

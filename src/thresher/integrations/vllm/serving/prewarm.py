@@ -30,7 +30,7 @@ def prewarm(attention: SparseAttention, layers: list[Layer], page_size: int) -> 
     for (phase, kind), layer in variants.items():
         try:
             kv = PagedKV(cache, cache, scale, scale)
-            kv = with_key_copy(kv) if layer.copies_keys else kv
+            kv = with_key_copy(kv, layer.copy_bits)
             attention.plan_step(Step(RaggedBatch(zeros[None], zeros, zeros[:1]), (phase,), 1))
             attention.attend(layer.index, q, kv, q.clone(), layer.softmax, layer.stats)
         except Exception as error:

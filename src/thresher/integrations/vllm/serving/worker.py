@@ -56,7 +56,7 @@ class Worker:
         self.ours: dict[str, Layer] = {}  # those with no obstacle
         self.attentions: dict[object, SparseAttention] = {}  # by kind of layer, where any skips
         self._siblings: dict[object, SparseAttention] = {}
-        self._copies_keys = self._wants_copy()
+        self._copy_bits = self._wanted_bits()  # 0 without a key copy
         self.no_copy: str | None = None  # why it keeps no key copy, though its rule has one
         self._started = self._followed = False
 
@@ -86,20 +86,20 @@ class Worker:
         self.obstacle = found
         return None
 
-    def _wants_copy(self) -> bool:
-        return self.policy is not None and self.policy.rule.copies_keys
+    def _wanted_bits(self) -> int:
+        return self.policy.rule.decode_screen.bits if self.policy else 0
 
     def _drop_copy(self, reason: str | None) -> None:
-        if reason and self._copies_keys:
-            self._copies_keys, self.no_copy = False, reason
+        if reason and self._copy_bits:
+            self._copy_bits, self.no_copy = 0, reason
             self.policy = self.policy and self.policy.with_screen(DecodeScreen.EXACT)
             for layer in self.layers.values():
-                layer.copy_keys(False)
+                layer.copy_keys(0)
 
     def _key_copies(self) -> list[Tensor]:
         modules = _modules(self.config)
-        copying = (name for name, layer in self.layers.items() if layer.copies_keys)
-        return [key_copy.in_padding(modules[name].kv_cache) for name in copying]
+        copying = (name for name, layer in self.layers.items() if layer.copy_bits)
+        return [key_copy.in_padding(modules[name].kv_cache, self._copy_bits) for name in copying]
 
     def spec(self, layer: Layer, device: torch.device, rule: Rule) -> Spec:
         model, scheduler = self.config.model_config, self.config.scheduler_config
@@ -127,10 +127,10 @@ class Worker:
                 self.ours[name], layer.index = layer, layer_index(name) or 0
         self._drop_copy(padding.obstacle(self.config, self.ours.values()))
         self._drop_copy(self._layers_obstacle())
-        if self._copies_keys and not self._copy_is_read():
+        if self._copy_bits and not self._copy_is_read():
             self._drop_copy("decode that is dense anyway")
         for layer in self.ours.values():
-            layer.copy_keys(self._copies_keys)
+            layer.copy_keys(self._copy_bits)
 
     def _layers_obstacle(self) -> str | None:
         """vLLM wants pages of one size, so every layer's kernel must take the copy's padding."""
@@ -236,9 +236,10 @@ class Worker:
 
     # The methods below are called by name from the front end, with plain data both ways.
 
-    def keeps_copy(self) -> bool:
+    def keeps_copy(self) -> int:
+        """The bits of its codes, or 0."""
         self._survey()
-        return self._copies_keys
+        return self._copy_bits
 
     def give_up_copy(self) -> None:
         self._drop_copy("a cache that would then not hold the longest request")
