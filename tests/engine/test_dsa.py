@@ -82,6 +82,7 @@ def test_any_ranks_give_the_tokens_of_transformers(
     dealt as in 0.26."""
     folder, answers, expected = glm
     flags = "-tp", ranks, "-dcp", contexts, "--cp-kv-cache-interleave-size", interleave
+    flags += "--dcp-comm-backend", "ag_rs"  # the other way is written in Triton
     shardq = vllm.version == "0.35.0" and ranks > contexts == 1
     with serving(vllm, folder, tmp_path, *flags, *SHARDQ_FROM * shardq) as server:
         server.wait()
@@ -98,7 +99,6 @@ def test_any_ranks_give_the_tokens_of_transformers(
         values += [entry[str(token)]["logprob"] for entry, token in pairs]
         values += choice["logprobs"]["token_logprobs"]
     errors = (torch.tensor(values) - expected).abs()
-    print(errors.quantile(torch.tensor([0.5, 0.98, 1])), counts)
     assert errors.quantile(0.98) < 1e-3  # rounding now and then swaps the k-th key
 
     selected, attended = int(counts[0]) / INDEXERS / TOKENS, int(counts[1]) / LAYERS / TOKENS

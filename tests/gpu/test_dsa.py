@@ -62,6 +62,7 @@ def test_calls_sent_to_a_peer_give_the_same_result(shape, peer, monkeypatch):
     caches = {FLASH_MLA: (False, True), FLASH_MLA_CHUNK: (True,), FLASH_ATTENTION: (False,)}
     for fp8, (heads, apart) in product(caches[peer], [(16, True), (128, True), (128, False)]):
         case = MlaCase.of(source, heads, fp8, apart=apart)
+        case.cache[0] = 0
         case.positions[1], case.positions[3, 5:] = -1, -1
         assert device.mla_kernel(case.parts, case.cache, case.positions, False) == peer
         assert case.error(case.run()) < 0.01

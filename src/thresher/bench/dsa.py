@@ -26,6 +26,7 @@ from thresher.dsa.backends.triton.slots import find_slots
 from thresher.dsa.dispatch import DEEP_GEMM, FLASH_ATTENTION, FLASH_MLA, OWN
 from thresher.dsa.shard import ONE_RANK
 from thresher.dsa.synthetic import Source
+from thresher.dsa.warmup import Model
 from thresher.errors import ThresherError, first_line
 from thresher.paging.tokens import tokens_of
 
@@ -224,7 +225,7 @@ def bench_dsa(device: torch.device, track: Track) -> Report[Timing]:
     require_peers(device)
     models = [(heads, fp8) for heads in MLA_HEADS for fp8 in (False, True)]
     for heads, fp8 in track(models, "prewarm"):
-        dsa.prewarm(INDEX_HEADS, heads, TOP_K, fp8=fp8, device=device)
+        Model(INDEX_HEADS, heads, TOP_K, fp8, 64, ONE_RANK, device, null_page=True).warm()
     return Report.of(
         (
             f"{operation}, {case_name(source)}, {data}",

@@ -117,5 +117,5 @@ def bench_ranks(device: torch.device, world: int, track: Track) -> Report[Timing
     models = [(heads, fp8) for heads in {MLA_HEADS // world, MLA_HEADS} for fp8 in (False, True)]
     for heads, fp8 in track(models, "prewarm"):
         apart = heads == MLA_HEADS // world
-        Model(INDEX_HEADS, heads, TOP_K, fp8, 64, ONE_RANK, device, apart).warm()
+        Model(INDEX_HEADS, heads, TOP_K, fp8, 64, ONE_RANK, device, apart, null_page=True).warm()
     return Report.of(track(list(_rows(world, device)), "DSA"))

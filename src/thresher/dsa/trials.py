@@ -85,6 +85,8 @@ def _mla_trials(model: "Model", rivals: list[str]) -> Trials:
     for length, sizes in MLA_TOKENS.items():
         source = model.source(1, max(sizes), length)
         cache, table = source.mla_cache(model.fp8), source.batch().page_table
+        if model.null_page:
+            cache[0] = 0
         positions = source.positions(model.k)
         positions[-2, 5:] = positions[-1] = -1
         requests = positions.new_zeros(len(positions))

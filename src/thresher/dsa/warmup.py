@@ -25,6 +25,7 @@ class Model:
     """A model's sizes on one rank.
 
     `apart` says that MLA's queries come in two tensors, as they do in vLLM on a rank's own heads.
+    `null_page` says that page 0 holds no NaN, as in vLLM, so that a peer may read it for a hole.
     """
 
     index_heads: int
@@ -35,6 +36,7 @@ class Model:
     shard: Shard
     device: torch.device
     apart: bool = False
+    null_page: bool = False
 
     def source(self, requests: int, new: int, length: int) -> Source:
         return Source(requests, new, length, self.device, self.page_size)

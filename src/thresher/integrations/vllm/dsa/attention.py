@@ -1,5 +1,6 @@
 """Sparse MLA: the backend that vLLM chose, with its name, caches and ShardQ, and our kernels."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -29,19 +30,22 @@ class SparseMlaImpl(SparseMLACommonImpl):
         super().__init__(*args, **kwargs)
         config = get_current_vllm_config()
         self._shard, sizes = shard_of(config), config.model_config.hf_text_config
-        self._fp8, world = self.kv_cache_dtype == "fp8_ds_mla", self._shard.world
-        # vLLM gathers several ranks' heads into one tensor, for context parallelism or ShardQ.
-        ranks = [world]
+        self._fp8 = self.kv_cache_dtype == "fp8_ds_mla"
+        model = Model(
+            index_heads=sizes.index_n_heads,
+            mla_heads=self.num_heads * self._shard.world,  # vLLM gathers those ranks' heads
+            k=sizes.index_topk,
+            fp8=self._fp8,
+            page_size=PAGE_SIZE,
+            shard=self._shard,
+            device=self.topk_indices_buffer.device,
+            apart=self._shard.world == 1,
+            null_page=True,
+        )
+        Worker.current().start(model)
         if getattr(self, "use_shardq", False):
-            ranks.append(config.parallel_config.tensor_parallel_size)
-        k, device = sizes.index_topk, self.topk_indices_buffer.device
-        for count in ranks:
-            heads, apart = self.num_heads * count, count == 1
-            Worker.current().start(
-                Model(
-                    sizes.index_n_heads, heads, k, self._fp8, PAGE_SIZE, self._shard, device, apart
-                )
-            )
+            heads = self.num_heads * config.parallel_config.tensor_parallel_size
+            Worker.current().start(replace(model, mla_heads=heads, apart=False))
 
     def _leaves_to_stock(self, count: int, cache: Tensor, metadata: Any) -> bool:
         """vLLM's ways that the warm-up does not time: with an FP8 cache expanded for a prefill of
@@ -59,6 +63,8 @@ class SparseMlaImpl(SparseMLACommonImpl):
         count = len(parts[0])
         if self._leaves_to_stock(count, cache, attn_metadata):
             return super().forward_mqa(q, cache, attn_metadata, layer)
+        if self._shard.world > 1:  # for a KV connector, 0.35 changes this once layers are built
+            self._shard = replace(self._shard, interleave=attn_metadata.cp_kv_cache_interleave_size)
         first = getattr(attn_metadata, "topk_start", 0)  # ShardQ's rows follow the decodes'
         return operations.attend_locally(
             parts,
