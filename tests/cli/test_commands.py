@@ -325,6 +325,30 @@ def test_serve_turns_dsa_on_unless_a_backend_is_chosen(flags, ours, tmp_path, mo
     assert json.loads(environment.get(VARIABLE, "{}")).get("dsa", False) is ours
 
 
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"model_type": "deepseek_v4", "index_topk": 512},
+        {"model_type": "glm5_next", "text_config": {"index_topk": 2048, "kv_lora_rank": 512}},
+        {"model_type": "qwen4", "text_config": {"indexer_budget": 2048}},
+        {"model_type": "minimax_m3", "sparse_attention_config": {"sparse_index_dim": 128}},
+        {"model_type": "step5", "sparse_config": {"topk": 512}},
+    ],
+    ids=lambda document: document["model_type"],
+)
+def test_other_sparse_models_start_on_stock_vllm(document, tmp_path, monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr("os.execve", lambda *arguments: started.append(arguments))
+    monkeypatch.setattr("thresher.integrations.vllm.compat.installed_version", lambda: "0.26.0")
+    (tmp_path / "config.json").write_text(json.dumps(document))
+    assert main(["serve", str(tmp_path), "-tp", "8"]) == 0
+    ((_, command, environment),) = started
+    assert command[4:] == [str(tmp_path), "-tp", "8"]
+    assert VARIABLE not in environment
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("run on vLLM's own kernel (the model's own sparse attention).")
+
+
 def test_bench_charts_speed_against_kl(
     model_folder, calibration_file, tmp_path, monkeypatch, capsys
 ):

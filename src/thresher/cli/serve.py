@@ -39,8 +39,9 @@ def command(
         if (calibration, max_kl, target_sparse_ratio) != (None,) * 3:
             output.note(f"Thresher: {model} chooses its own keys (DSA) and uses no calibration.")
         arguments, environment = thresher_server(model, words, Options(dsa=True))
-    elif config.uses_mla:
-        output.note(f"Thresher: all layers of {model} run on vLLM's own kernel (MLA).")
+    elif config.selects_keys or config.uses_mla:
+        kind = "the model's own sparse attention" if config.selects_keys else "MLA"
+        output.note(f"Thresher: all layers of {model} run on vLLM's own kernel ({kind}).")
         arguments, environment = stock_server(model, words)
     else:
         path = str(calibration.absolute()) if calibration else None

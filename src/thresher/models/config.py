@@ -20,6 +20,8 @@ _DEFAULTS = {family.model_type: family.defaults for family in FAMILIES.values()}
 _PER_LAYER = "layers_block_type", "layer_types", "hybrid_override_pattern"
 """Fields with an entry for each layer, which some configs have in place of a count."""
 
+SELECTING_FIELDS = "index_topk", "index_topk_blocks", "indexer_budget", "dsa_config"
+
 
 def _updated(
     document: dict[str, Any], overrides: Mapping[str, Any], nested: bool = False
@@ -94,9 +96,27 @@ class ModelConfig:
         return bool(self.text.get("kv_lora_rank"))
 
     @property
+    def selects_keys(self) -> bool:
+        """Whether it has sparse attention of its own, as all with an indexer do."""
+        for part in self.text, self.document:
+            # ModelOpt keeps its thresholds under MiniMax's name too, and vLLM ignores MiniCPM's
+            # section, which has the name of Step's.
+            minimax, step = part.get("sparse_attention_config"), part.get("sparse_config")
+            is_step = str(part.get("model_type")).startswith("step")
+            if (
+                any(part.get(name) for name in SELECTING_FIELDS)
+                or (isinstance(minimax, dict) and minimax.get("sparse_index_dim"))
+                or (is_step and isinstance(step, dict) and step.get("enabled", True))
+            ):
+                return True
+        return False
+
+    @property
     def attention(self) -> AttentionShape:
         if self.uses_mla:
             raise ThresherError(f"{self.name} uses MLA, which skip-softmax does not cover")
+        if self.selects_keys:
+            raise ThresherError(f"{self.name} has sparse attention of its own; serve it as it is")
         if self.document.get("is_encoder_decoder"):
             raise ThresherError(f"{self.name} is an encoder-decoder, not a causal language model")
         with named(f"{self.name} is no transformer language model, by its config.json"):

@@ -40,6 +40,8 @@ def of_settings(vllm_config: Any) -> str | None:
 def policy_or_obstacle(vllm_config: Any, options: Options) -> Policy | str:
     """Raises only for a calibration that is damaged or belongs to another model."""
     model = model_of(vllm_config)
+    if model.selects_keys:
+        return "the model's own sparse attention"
     if model.uses_mla:
         return "MLA"
     if not options.calibration and checkpoint.parse(model.document, model.name) is None:
