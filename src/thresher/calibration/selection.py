@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from thresher.calibration.prompts.prompt import Prompt, TokenIds
 from thresher.calibration.prompts.reading import Entry, Prompts
 from thresher.calibration.repeats import Seen
-from thresher.calibration.texts import Text, Tokenizer
+from thresher.calibration.texts import Encoder, Text, Tokenizer
 from thresher.errors import ThresherError
 from thresher.policy.provenance import TextHashes
 from thresher.validation import named
@@ -26,6 +26,9 @@ CHARACTERS_PER_TOKEN = 8
 MIN_PART, MIN_WORK, MIN_COST = 1 << 18, 1 << 24, 1 << 12
 """In characters: a long prompt is tokenized in parts, the search for texts that differ gives up
 after some work, and a short prompt counts as some of that."""
+
+TRIES_PER_PROMPT = 64
+"""A server is asked to tokenize at most so many entries for each prompt that is wanted."""
 
 
 @dataclass(frozen=True)
@@ -177,3 +180,29 @@ def select(
     seen, kept = Seen(earlier), sorted(kept, key=lambda prompt: -len(prompt.tokens))
     distinct = list(filter(None, (_unless_repeat(prompt, seen) for prompt in kept)))
     return Selection(prompts, [lengths[n] for n in sorted(lengths)], distinct, earlier)
+
+
+def whole_prompts(
+    prompts: Prompts,
+    encoder: Encoder,
+    max_len: int,
+    wanted: int,
+    earlier: TextHashes | None = None,
+) -> list[list[int]]:
+    """Up to `wanted` of the longest that repeat nothing, each `shortened` to `max_len`."""
+    enough, seen, kept = max_len * CHARACTERS_PER_TOKEN, Seen(earlier), list[list[int]]()
+    for *_, number in _queue(prompts.entries, enough)[: TRIES_PER_PROMPT * wanted]:
+        prompt, where, _ = prompts.entries[number]
+        with named(where):
+            tokens = encoder.encode_prompt(prompt[:enough] if isinstance(prompt, str) else prompt)
+        if _unless_repeat(Encoded(tokens := shortened(tokens, max_len), "", False, False), seen):
+            kept.append(tokens)
+        if len(kept) == wanted:
+            break
+    return kept
+
+
+def shortened(tokens: list[int], length: int) -> list[int]:
+    """Without their middle, since a prompt's end says what the model is to do."""
+    tail = length // 4
+    return tokens if len(tokens) <= length else tokens[: length - tail] + tokens[-tail:]

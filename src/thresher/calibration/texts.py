@@ -31,11 +31,19 @@ class Chat:
     stops: list[int]
 
 
-class Tokenizer(Protocol):
+class Encoder(Protocol):
     @property
     def prefix(self) -> list[int]:
         """The tokens that open every sequence."""
 
+    def encode(self, text: str) -> list[int]:
+        """Without `prefix`."""
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        """As a server would: with `prefix`, or through the chat template."""
+
+
+class Tokenizer(Encoder, Protocol):
     @property
     def chat(self) -> Chat:
         """For direct answers. A model without a template gets plain words in its place."""
@@ -43,14 +51,8 @@ class Tokenizer(Protocol):
     @property
     def vocabulary_size(self) -> int: ...
 
-    def encode(self, text: str) -> list[int]:
-        """Without `prefix`."""
-
     def render(self, messages: list[Message]) -> str:
         """Through the chat template, as vLLM's chat endpoint does."""
-
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
-        """As a server would: with `prefix`, or through the chat template."""
 
     def decode(self, tokens: list[int]) -> str: ...
 
@@ -68,7 +70,7 @@ class Text:
     awaits_answer: bool = False  # whether the model's turn begins at `end`
 
 
-def builtin(tokenizer: Tokenizer, split: Split, length: int, count: int) -> list[Text]:
+def builtin(tokenizer: Encoder, split: Split, length: int, count: int) -> list[Text]:
     """`count` texts of `length` tokens, of each of KINDS in turn.
 
     Once Python's library is used up, prose takes its turns.
@@ -95,6 +97,6 @@ def builtin(tokenizer: Tokenizer, split: Split, length: int, count: int) -> list
     return texts
 
 
-def builtin_texts(tokenizer: Tokenizer, split: Split, length: int, count: int) -> list[list[int]]:
+def builtin_texts(tokenizer: Encoder, split: Split, length: int, count: int) -> list[list[int]]:
     """The tokens of `builtin`."""
     return [text.tokens for text in builtin(tokenizer, split, length, count)]

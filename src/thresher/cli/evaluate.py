@@ -10,9 +10,11 @@ from thresher.calibration.corpus import lengths_up_to
 from thresher.calibration.coverage import not_verified
 from thresher.calibration.selection import Selection, select
 from thresher.calibration.texts import Split, Text, Tokenizer, builtin
-from thresher.cli import engines, options, output, prompts
+from thresher.cli import engines, evaluate_server, options, output, prompts
 from thresher.cli.options import Dtype
 from thresher.errors import ThresherError
+from thresher.integrations.vllm import flags
+from thresher.integrations.vllm.client import Client
 from thresher.policy import checkpoint
 from thresher.policy.record import Goal
 from thresher.report import table
@@ -21,6 +23,25 @@ CONTEXT = engines.CONTEXT
 
 MAX_KINDS = 32
 """Without --texts, up to so many of a folder's files and subfolders get a text each."""
+
+WITH_URL = (
+    *("model", "url", "api_key", "calibration", "max_kl", "check", "as_json"),
+    *("prompts_file", "prompt_field", "lengths", "max_model_len", "texts", "decode_tokens"),
+)
+"""The other flags concern an engine that the command starts itself."""
+
+
+def _served_model(context: typer.Context, model: str | None) -> str | None:
+    """Raises for a flag that `--url` has no use for."""
+    words = list(options.vllm_words(context, model))
+    model = flags.take_model(words)
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if source and source.name == "COMMANDLINE" and parameter.name not in WITH_URL:
+            words.append(parameter.opts[0])
+    if words:
+        raise ThresherError(f"leave out {words[0]}: --url measures the server as it runs")
+    return model
 
 
 def _own_texts(
@@ -65,6 +86,10 @@ def _print(results: Sequence[evaluate.Evaluation], budget: float | None) -> None
 def command(
     context: typer.Context,
     model: options.ModelAsInVllm = None,
+    url: Annotated[
+        str | None, typer.Option(help="Measure this running server, and load no model.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="VLLM_API_KEY", help="For --url.")] = None,
     calibration: options.CalibrationFile = None,
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
@@ -109,6 +134,13 @@ def command(
     It also takes vLLM's flags, such as --model, --config, --revision, --hf-overrides, --tokenizer,
     --chat-template and --quantization.
     """
+    wanted = sorted({options.token_count(part) for part in lengths.split(",")}) if lengths else []
+    if url is not None:
+        client = Client(url, _served_model(context, model), api_key)
+        asked = evaluate_server.Wanted(
+            prompts_file, prompt_field, wanted, max_model_len, texts, decode_tokens
+        )
+        return evaluate_server.run(client, asked, calibration, max_kl, check=check, as_json=as_json)
     goal = Goal.if_any(max_kl, target_sparse_ratio)
     chosen = tasks.parse_tasks("default" if task_names is None else task_names)
     choice = engines.EngineChoice.of(
@@ -132,10 +164,7 @@ def command(
     budget = policy.record.goal.max_kl if policy.record else None
     if check and budget is None:
         raise ThresherError("--check needs a budget of KL, and this calibration has none")
-    if lengths:
-        wanted = sorted({options.token_count(part) for part in lengths.split(",")})
-    else:
-        wanted = lengths_up_to(max_model_len or engines.default_length(config, policy))
+    wanted = wanted or lengths_up_to(max_model_len or engines.default_length(config, policy))
     for length in wanted:
         engines.check_length(length, config)
 

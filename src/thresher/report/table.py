@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from thresher.calibration.evaluate import Evaluation
+from thresher.calibration.live import Comparison
 from thresher.policy.record import Quality
 from thresher.policy.speed import Speed
 
@@ -34,6 +35,15 @@ GENERATION_HEADERS = (
     "tokens\njudged",
     "KL in\nfirst",
     "KL in\nlast",
+    "",
+)
+LIVE_HEADERS = (
+    "tokens,\nat most",
+    *HEADERS[1:3],
+    *HEADERS[5:7],
+    "same\nanswers",
+    "first token, ms\nsparse / dense",
+    "output token, ms\nsparse / dense",
     "",
 )
 
@@ -120,3 +130,20 @@ def generation_rows(result: Evaluation, budget: float | None) -> Iterator[list[s
             sizes = str(figures["tokens"]), str(figures["judged_tokens"])
             mark = OVER * (own is result and "generation.last_kl" in own.over(budget))
             yield [name, *sizes, _kl(figures, "first_kl"), _kl(figures, "last_kl"), mark]
+
+
+def live_cells(row: Comparison, budget: float) -> list[str]:
+    times = (
+        "{ms:.1f} / {dense_ms:.1f}, {speedup:.2f}x".format_map(own) if own else "-"
+        for own in (row.first_token, row.output_token)
+    )
+    return [
+        str(row.length),
+        f"{row.prefill_sparsity:.1%}",
+        f"{row.decode_sparsity:.1%}",
+        kl_cell(row.kl, row.errors["kl"]),
+        f"{row.top1_agreement:.1%}",
+        f"{row.same_answers} of {row.texts}",
+        *times,
+        OVER * (row.kl > budget),
+    ]

@@ -33,8 +33,10 @@ class Flags:
     others: list[str]  # the names of the other flags, unless they concern a server alone
 
 
-def _take_model(words: list[str]) -> str | None:
-    """Removes it from `words`."""
+def take_model(words: list[str]) -> str | None:
+    """Removes it from `words`. vLLM passes over `--config=FILE`, so that becomes two words."""
+    split = (w.split("=", 1) if re.match("--(model|config)=", w) else [w] for w in words)
+    words[:] = [part for parts in split for part in parts]
     names = [words.pop(0)] if words and not is_flag(words[0]) else []
     while "--model" in words[:-1]:
         names.append(words.pop(place := words.index("--model") + 1))
@@ -46,14 +48,10 @@ def _take_model(words: list[str]) -> str | None:
 
 def read(given: Sequence[str]) -> Flags:
     """`given` is what follows `vllm serve`. It imports no vLLM, which takes many seconds."""
-    words = [
-        part
-        for word in given  # vLLM passes over a file after an equals sign
-        for part in (word.split("=", 1) if re.match("--(model|config)=", word) else [word])
-    ]
+    words = list(given)
+    model = take_model(words)
     if words.count("--config") > 1:
         raise ThresherError("--config is given twice; vLLM reads one file")
-    model = _take_model(words)
     line = serve_line.read([model, *words] if model else words, _KNOWN)
     if line.model is None:
         raise ThresherError("name a model: first of all, with --model, or in a --config file")
