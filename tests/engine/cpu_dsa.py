@@ -176,6 +176,7 @@ def _for_0_35():
     )
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda _: []
     _set(f"{package}.attention", fused_norm_rope=_norm_rope, fused_q=_queries)
+    _set(f"{package}.nvidia.model", has_full_vocab_on_rank=lambda _: False)  # a fused embedding
     _set("vllm._cpu_ops", get_prompt_logprobs_token_ids_cpu=_next_tokens)
     _set("vllm.v1.attention.ops.dcp", correct_attn_out=_correct)
     _set("vllm.v1.attention.ops.metadata", compute_token_to_req_indices=_requests)

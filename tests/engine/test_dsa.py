@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import tiny
@@ -105,3 +107,25 @@ def test_any_ranks_give_the_tokens_of_transformers(
     if contexts == 1:  # a step too short to deal out is selected on every rank
         assert 1 <= selected <= 1 + 0.05 * (ranks - 1)
         assert attended < (1 + ranks) / 2 if shardq else attended == ranks
+
+
+@pytest.mark.parametrize("vllm", [slow("0.26.0"), "0.35.0"], indirect=True)
+def test_what_we_do_not_speed_up_keeps_vllm_s_choice(vllm, tmp_path):
+    tiny.save_glm(tmp_path)
+    command = vllm.python, Path(__file__).with_name("dsa_choices.py"), tmp_path
+    done = subprocess.run(
+        command, env=vllm.environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert json.loads(done.stdout.splitlines()[-1]) == {
+        "Hopper": "ours over FLASH_ATTN_MLA_SPARSE",
+        "FP8": "ours over FLASHMLA_SPARSE",
+        "float16": "FLASH_ATTN_MLA_SPARSE",
+        "Blackwell": "FLASHMLA_SPARSE",
+        "FlashInfer": "FLASHINFER_MLA_SPARSE",
+        "NVFP4": "FLASHMLA_SPARSE",
+        "Ampere": "ours over FLASHMLA_SPARSE",
+        "Ampere in float16": "No valid attention backend",
+        "refused on Hopper": "No valid attention backend",
+    }
+    assert done.stdout.count("Thresher: DSA runs on vLLM's own kernels") == 4

@@ -42,12 +42,14 @@ def _unreadable(config: Any) -> str | None:
 
 def _no_gain(config: Any, stock: Any, dtype: torch.dtype) -> str | None:
     """A setting under which our kernels would work, but are not known to be the faster."""
+    sizes = config.model_config.hf_text_config
     return _first(
         {
             "a GPU newer than Hopper": current_platform.has_device_capability(100),
             f"its {stock.get_name()} backend": stock.get_name() not in TIMED_BACKENDS,
             "float16": dtype == torch.float16,
-            "more than 4096 keys a token": config.model_config.hf_text_config.index_topk > 4096,
+            "more than 4096 keys a token": sizes.index_topk > 4096,
+            "an indexer of neither 32 nor 64 heads": sizes.index_n_heads not in (32, 64),
             "batch-invariant mode": envs.VLLM_BATCH_INVARIANT,
         }
     )

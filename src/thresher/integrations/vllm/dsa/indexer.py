@@ -26,6 +26,9 @@ from thresher.paging.batch import RaggedBatch
 class IndexerMetadata:
     step: operations.Indexer | Share | Deal
     slot_mapping: Tensor
+    batch: RaggedBatch
+    num_tokens: int
+    one_each: bool
 
 
 class IndexerBuilder(AttentionMetadataBuilder):
@@ -41,6 +44,7 @@ class IndexerBuilder(AttentionMetadataBuilder):
         self._indexer = outside_pools(
             device, lambda: operations.Indexer(tokens, heads, device, shard)
         )
+        self.supports_draft_decode_metadata_update = shard.world == 1
         self._graphed_rows, self._heads = compat.graphed_rows(vllm_config), heads
         layers = vllm_config.compilation_config.static_forward_context
         caches = [layers.get(name) for name in layer_names]
@@ -87,10 +91,17 @@ class IndexerBuilder(AttentionMetadataBuilder):
             starts = common.query_start_loc_cpu[: count + 1].tolist()
         share = self._shardq_share(common, batch, max_len) if self._shardq else None
         step = share or (self._deal(common, batch, max_len) if eager else None)
+        tokens = common.num_actual_tokens
+        one_each = common.max_query_len == 1 and tokens <= count
         if step is None:
-            one_each = common.max_query_len == 1 and common.num_actual_tokens <= count
-            self._indexer.prepare(batch, common.num_actual_tokens, max_len, starts, one_each)
-        return IndexerMetadata(step or self._indexer, common.slot_mapping)
+            self._indexer.prepare(batch, tokens, max_len, starts, one_each)
+        return IndexerMetadata(step or self._indexer, common.slot_mapping, batch, tokens, one_each)
+
+    def update_draft_decode_metadata(self, metadata: IndexerMetadata) -> None:
+        """0.35 drafts several tokens in one graph, and advances the batch's tensors in place."""
+        batch, metadata.step = metadata.batch, self._indexer
+        max_len = batch.page_table.shape[1] * self.kv_cache_spec.block_size
+        self._indexer.prepare(batch, metadata.num_tokens, max_len, one_each=metadata.one_each)
 
 
 class IndexerBackend(DeepseekV32IndexerBackend):
