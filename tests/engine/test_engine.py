@@ -1,6 +1,7 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from urllib.error import HTTPError
 
 import numpy as np
@@ -28,8 +29,8 @@ def greedy(folder, prompt, count):
     return ids[0, len(prompt) :].tolist()
 
 
-def served_tokens(server, prompt, count=8):
-    answer = server.complete(prompt=prompt, max_tokens=count, return_token_ids=True)
+def served_tokens(server, prompt, count=8, **fields):
+    answer = server.complete(prompt=prompt, max_tokens=count, return_token_ids=True, **fields)
     return answer["choices"][0]["token_ids"]
 
 
@@ -98,7 +99,17 @@ def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
             server.post("/thresher", {"attention": "off"})
 
 
-def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):
+@pytest.mark.parametrize(
+    ("vllm", "beneath"),
+    [
+        ("0.26.0", "FLASH_ATTN"),
+        ("0.35.0", "FLASHINFER"),
+        pytest.param("0.26.0", "FLASHINFER", marks=pytest.mark.slow),
+        pytest.param("0.35.0", "FLASH_ATTN", marks=pytest.mark.slow),
+    ],
+    indirect=["vllm"],
+)
+def test_with_skipping_off_tokens_equal_transformers(vllm, beneath, tmp_path):
     """A threshold too small to skip anything still sends long requests through our kernels."""
     kinds = ["sliding_attention", "full_attention", "full_attention"]
     settings = {"attn_logit_softcapping": None, "sliding_window": 64, "layer_types": kinds}
@@ -108,17 +119,45 @@ def test_with_skipping_off_tokens_equal_transformers(vllm, tmp_path):
     config["sparse_attention_config"] = {"config_groups": {"group_0": group}}
     (folder / "config.json").write_text(json.dumps(config))
 
-    with Server(vllm.command("serve", folder, *vllm.server_flags()), vllm.environment) as server:
+    flags = *vllm.server_flags(), "--attention-backend", beneath
+    with Server(vllm.command("serve", folder, *flags), vllm.environment) as server:
         server.wait()
         assert "1 layers skip tiles" in server.log
         assert "(sliding window): layers 0." in server.log
         assert "is off): layers 2." in server.log
-        prompt = tiny.tokens(1111)
-        assert served_tokens(server, prompt) == greedy(folder, prompt, 8)
-        for phase in Phase:
-            seen, skipped = server.tiles(phase)
-            assert seen > 0
-            assert skipped == 0
+        assert f"runs on vLLM's {beneath}." in server.log
+
+        # Decode steps, dense chunks and ours meet in batches, in both orders.
+        prompts = [tiny.tokens(length, length) for length in (40, 1111, 900, 300, 1000)]
+        extras = [{"vllm_xargs": {"thresher": mode}} for mode in ("sparse", "dense")]
+        with ThreadPoolExecutor(5) as pool:
+            asked = zip(prompts, cycle(extras))
+            answers = list(pool.map(lambda one: served_tokens(server, one[0], **one[1]), asked))
+        assert answers == [greedy(folder, prompt, 8) for prompt in prompts]
+        (prefill, skipped), (decode, skipped_too) = map(server.tiles, Phase)
+        assert prefill > 0 == skipped == skipped_too
+        assert (decode > 0) == (beneath == "FLASH_ATTN") == ("Decode skips" in server.log)
+
+
+@pytest.mark.parametrize(
+    "vllm", [pytest.param("0.26.0", marks=pytest.mark.slow), "0.35.0"], indirect=True
+)
+def test_a_server_that_barely_fits_starts_without_the_key_copy(vllm, model_folder, sampled_file):
+    """Its API key also guards the switch."""
+    page_bytes = 2 * 32 * 2 * 2 * 64 * 4
+    flags = vllm.server_flags(kv_cache_memory_bytes=66 * page_bytes, max_model_len=2048)
+    variables = {"THRESHER": str(sampled_file), "VLLM_API_KEY": "key"}
+    with vllm.plain_server(model_folder, *flags, **variables) as server:
+        server.wait()
+        assert "keeps no key copy with a cache that would then not hold" in server.log
+        assert "KV cache size: 2,112 tokens" in server.log
+        assert server.log.count("layers skip tiles") == 1
+        with pytest.raises(HTTPError, match="401"):
+            server.post("/thresher", {"attention": "dense"})
+        client = check_canary.Client(server.url, "key")
+        assert client.json("/thresher") == {"attention": "sparse"}
+        _, counts = client.counted(tiny.tokens(2000))
+        assert counts["tiles_skipped:prefill"] > 0
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,13 @@ WORDS = "river stone market winter engine letter garden signal harbour candle me
 
 
 class Client:
-    def __init__(self, url):
+    def __init__(self, url, key="none"):
+        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
         self.url, self._opener = url.rstrip("/"), build_opener(ProxyHandler({}))
 
     def text(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
-        request = Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = Request(self.url + path, data, self._headers)
         with self._opener.open(request, timeout=300) as response:
             return response.read().decode()
 

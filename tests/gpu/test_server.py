@@ -171,6 +171,30 @@ def test_a_dense_request_equals_stock_under_graphs(crowded, crowded_stock):
     check_canary.check(crowded.url, crowded_stock.url, tokens=16000)
 
 
+def test_vllm_s_own_benchmark_is_faster_than_on_stock(crowded, crowded_stock, texts, tmp_path):
+    """`vllm bench serve` is the client. The median leaves out each server's first request."""
+
+    def first_token_ms(running, texts):
+        prompts, result = tmp_path / "prompts.jsonl", tmp_path / "result.json"
+        decoded = (running.post("/detokenize", {"tokens": text[:30000]}) for text in texts)
+        prompts.write_text("".join(json.dumps(json.load(reply)) + "\n" for reply in decoded))
+        flags = f"--base-url {running.url} --model {MODEL} --max-concurrency 1 --ignore-eos"
+        flags += f" --dataset-name custom --dataset-path {prompts} --num-prompts {len(texts)}"
+        flags += " --skip-chat-template --custom-output-len 32 --ready-check-timeout-sec 0"
+        flags += f" --save-result --result-filename {result}"
+        subprocess.run([*compat.SERVE_COMMAND[:-1], "bench", "serve", *flags.split()], check=True)
+        report = json.loads(result.read_text())
+        assert (report["completed"], report["total_output_tokens"]) == (len(texts), 32 * len(texts))
+        return report["median_ttft_ms"]
+
+    crowded_stock.wait()
+    before = crowded.tiles(Phase.PREFILL)[1]
+    ours, stock = (first_token_ms(running, texts[:5]) for running in (crowded, crowded_stock))
+    print(f"median first token {ours:.0f} ms, stock {stock:.0f} ms")
+    assert crowded.tiles(Phase.PREFILL)[1] > before
+    assert ours < stock
+
+
 def memory_after_waves(running, texts):
     """MiB in tensors, outside PyTorch and in its allocator's cache, after each wave."""
     running.wait()
@@ -296,8 +320,17 @@ def test_quality_beside_stock_vllm_with_the_same_setting(setting, calibration, t
     assert kl(ours) <= kl(stock) + checkpoint.load(Path(calibration)).record.goal.max_kl
 
 
-@pytest.mark.parametrize(("kind", "layout"), [("llama", "HND"), ("gemma2", "NHD")])
-def test_other_models_give_transformers_log_probabilities(kind, layout, calibration_file, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "layout", "beneath"),
+    [
+        ("llama", "HND", "FLASH_ATTN"),
+        ("gemma2", "NHD", "FLASH_ATTN"),
+        ("llama", "NHD", "TRITON_ATTN"),
+    ],
+)
+def test_other_models_give_transformers_log_probabilities(
+    kind, layout, beneath, calibration_file, tmp_path
+):
     """Llama gets vLLM's other runner. Gemma 2 has a soft cap and windows, and `blasst` here."""
     settings = {"attn_logit_softcapping": 5.0, "sliding_window": 128} if kind == "gemma2" else {}
     model = tiny.make_model(kind, **settings).bfloat16()
@@ -308,8 +341,9 @@ def test_other_models_give_transformers_log_probabilities(kind, layout, calibrat
         calibration_file.write_text('{"algorithm": "skip_softmax", "threshold_scale_factor": 1}')
     prompts = [tiny.tokens(length, length) for length in (2500, 30, 3100, 700, 2049)]
     options = {"model": str(tmp_path), "cache_bytes": 1 << 28, "VLLM_KV_CACHE_LAYOUT": layout}
-    with server(str(calibration_file), **options) as running:
+    with server(str(calibration_file), "--attention-backend", beneath, **options) as running:
         running.wait()
+        assert f"runs on vLLM's {beneath}." in running.log
         reply = running.complete(prompt=prompts, max_tokens=20, logprobs=0, return_token_ids=True)
         assert all(running.tiles(phase)[0] > 0 for phase in Phase)
         assert "could not prewarm" not in running.log

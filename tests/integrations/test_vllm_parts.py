@@ -4,11 +4,15 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.nn.functional import pad
 
 from thresher import ThresherError
-from thresher.integrations.vllm import compat, metrics, serve
-from thresher.integrations.vllm.options import VARIABLE, Options
+from thresher.integrations.vllm import canary, compat, metrics, serve
+from thresher.integrations.vllm.options import SWITCH, VARIABLE, Options
+from thresher.integrations.vllm.serving.traffic import Traffic
 from thresher.models.config import ModelConfig
+from thresher.policy.routing import NEVER, Routing
 
 
 def test_an_untested_version_is_warned_of():
@@ -38,6 +42,59 @@ def test_options_are_parsed_once_and_come_back_whole(monkeypatch):
     monkeypatch.setenv(VARIABLE, options.environment()[VARIABLE])
     assert Options.current() is Options.current()
     assert Options.current() == options
+
+
+@pytest.mark.parametrize(
+    ("text", "on", "calibration"),
+    [("1", True, None), ("0", False, None), ("", False, None), ("A.json", True, "A.json")],
+)
+def test_one_variable_turns_it_on(monkeypatch, text, on, calibration):
+    monkeypatch.setenv(SWITCH, text)
+    assert (Options.are_set(), Options.current().calibration) == (on, calibration)
+    monkeypatch.setattr(compat, "installed_version", lambda: "0.26.0")
+    assert SWITCH not in serve.stock_server("model", [])[1]
+
+
+def request(name="a", mode=None, salt=None):
+    parameters = SimpleNamespace(extra_args=mode and {"thresher": mode})
+    return SimpleNamespace(req_id=name, sampling_params=parameters, cache_salt=salt)
+
+
+def test_no_salt_reaches_the_pages_of_the_other_mode():
+    def admitted(mode, salt, all_dense=False):
+        canary.admit(own := request(mode=mode, salt=salt), all_dense=all_dense)
+        return own.cache_salt, canary.marked_dense(own)
+
+    salts = [None, "a"]
+    salts += [admitted("dense", salt)[0] for salt in salts]
+    salts += [admitted(None, salt)[0] for salt in salts[2:]]
+    dense, sparse = ({admitted(mode, salt)[0] for salt in salts} for mode in ("dense", None))
+    assert len(dense | sparse) == 2 * len(salts)
+    assert admitted(None, None) == (None, False)
+    assert admitted("sparse", "a", all_dense=True) == admitted("dense", "a")
+
+
+def test_each_token_is_counted_once_with_its_reason():
+    traffic, routing = Traffic(), Routing(1, 512, 4000, NEVER)
+    batch = {"dense": (600, 5000), "ours": (700, 5000), "young": (800, 900), "turn": (9, 5000)}
+    batch |= {"decoding": (1, 5000)}
+    q_lens, kv_lens = torch.tensor([*batch.values(), (0, 0)]).T  # the last row is padding
+    common = SimpleNamespace(
+        num_reqs=6,
+        query_start_loc_cpu=pad(q_lens.cumsum(0), (1, 0)),
+        seq_lens_cpu_upper_bound=kv_lens,
+    )
+    for step in range(200):
+        new = [request("gone", "dense"), request("dense", "dense"), request("ours")] * (not step)
+        scheduled = SimpleNamespace(total_num_scheduled_tokens=2110, scheduled_new_reqs=new)
+        traffic.begin(scheduled, list(batch), batch)
+        for _builder in range(2 if step else 0):
+            traffic.see(common, routing)
+    assert traffic.dense(6, torch.device("cpu"))[1].tolist() == [True] + 5 * [False]
+    each = {"taken": 700, "asked": 600, "short_context": 800, "short_chunk": 9, "no_gain": 1}
+    assert traffic.counts() == {name: 199 * n for name, n in each.items()} | {"unsupported": 2110}
+    traffic.begin(scheduled, ["ours"], {"ours"})
+    assert traffic.dense(1, torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize(

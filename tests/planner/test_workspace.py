@@ -84,3 +84,17 @@ def test_the_int4_screen_s_copy_is_counted_in_each_page(planned):
     assert len(set(fp8)) == 1
     with pytest.raises(ThresherError, match="holds no calibration"):
         planned(model, decode_screen="int4")
+
+
+def test_no_copy_is_counted_where_the_server_keeps_none(planned):
+    def token_bytes(**flags):
+        model = dense(2, 128, 2, 1, 256)
+        flags = {"calibration": CALIBRATION, "decode_screen": "int4", "max_model_len": 4096} | flags
+        result = planned(model, **flags)
+        assert result.fits
+        return result.kv_bytes_per_token
+
+    bare = token_bytes(decode_screen="exact")
+    assert token_bytes() == token_bytes(kv_cache_memory_bytes=4800 * bare) > bare
+    assert token_bytes(kv_cache_memory_bytes=4200 * bare) == bare
+    assert token_bytes(max_model_len=256) == token_bytes(gpu="B200") == bare

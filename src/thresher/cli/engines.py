@@ -38,6 +38,7 @@ class EngineName(StrEnum):
 class DenseBackend(StrEnum):
     FLASH_ATTN = "FLASH_ATTN"
     FLASHINFER = "FLASHINFER"
+    TRITON_ATTN = "TRITON_ATTN"
 
 
 def _vllm_flag(name: str, meaning: str, *short: str, **limits: Any) -> Any:
@@ -250,6 +251,6 @@ class EngineChoice:
         }
         if isinstance(limit := arguments["max_model_len"], int) and 0 < limit < max_len:
             raise ThresherError(f"--engine-kwargs allows {limit} tokens, and {max_len} are needed")
-        dense = str(arguments.pop("attention_backend", DenseBackend.FLASH_ATTN))
+        dense = str(arguments.pop("attention_backend", "")) or None
         with closing(VllmEngine(self.config.name, dense, decode_screen, arguments)) as engine:
             yield engine

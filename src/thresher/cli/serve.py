@@ -8,6 +8,7 @@ from thresher.cli import options, output
 from thresher.integrations.vllm import flags
 from thresher.integrations.vllm.options import Options
 from thresher.integrations.vllm.serve import (
+    DSA_MODELS,
     backend_flag,
     stock_server,
     thresher_server,
@@ -15,7 +16,6 @@ from thresher.integrations.vllm.serve import (
 )
 
 CONTEXT = options.VLLM_FLAGS_PASS | {"allow_extra_args": True}
-DSA_MODELS = "deepseek_v32", "glm_moe_dsa"
 
 
 def command(

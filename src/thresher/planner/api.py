@@ -116,8 +116,11 @@ def plan(
         policy,
         draft=source.draft,
     )
-    outcome = evaluate(scenario)
-    longest = advice.longest_context(outcome)
+    outcome, bare = evaluate(scenario), scenario.without_copy
+    longest = advice.longest_context(outcome if bare is scenario else evaluate(bare))
+    if bare is not scenario and not outcome.fits:
+        notes.append("The longest request would not fit beside the key copy, so none is kept.")
+        scenario, outcome = bare, evaluate(bare)
     if settings.max_model_len == LONGEST and longest.value:
         scenario = scenario.changed(max_model_len=longest.value)
         outcome = evaluate(scenario)

@@ -21,7 +21,7 @@ from thresher.planner.releases import SECOND_RUNNER_DRAFTS, Change, Release
 from thresher.planner.settings import DTYPE_BYTES, LONGEST, EngineSettings
 from thresher.planner.speculation import Draft
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import DecodeScreen, Rule
+from thresher.policy.rule import DecodeScreen, Phase, Rule
 
 _SECOND_RUNNER_MOE = ("deepseek_v2", "granitemoe", "qwen2_moe")
 _SYNCHRONOUS_DRAFTS = ("ngram", "suffix", "draft_model", "medusa", "mlp_speculator")
@@ -72,10 +72,21 @@ class Scenario:
 
     @property
     def rule(self) -> Rule | None:
-        """As the server runs it: with a key copy only where it can keep one."""
-        no_copy = self.kv_dtype.startswith("fp8") or self.settings.kv_offloading_size
-        screen = DecodeScreen.EXACT if no_copy else None
-        return self.policy.rule.with_settings(decode_screen=screen) if self.policy else None
+        """As the server runs it: with a key copy only where it can keep one and decode reads it."""
+        if self.policy is None:
+            return None
+        rule, shortest = self.policy.rule, self.policy.min_length(Phase.DECODE)
+        kept = self.kv_dtype in ("auto", "float16", "bfloat16") and self.dtype_bytes == 2
+        kept &= not self.settings.kv_offloading_size and not self.blackwell  # it has FlashInfer
+        read = shortest and shortest <= self.max_len and (self.hopper or rule.decode_keys > 1)
+        return rule.with_settings(decode_screen=None if kept and read else DecodeScreen.EXACT)
+
+    @property
+    def without_copy(self) -> Self:
+        """As the server starts when the key copy leaves no room for the longest request."""
+        if self.policy and self.rule and self.rule.copies_keys:
+            return replace(self, policy=self.policy.with_screen(DecodeScreen.EXACT))
+        return self
 
     def _gpu_is(self, pattern: str) -> bool:
         return bool(self.gpu and re.search(rf"\b({pattern})\b", self.gpu.name))

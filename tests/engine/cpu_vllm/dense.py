@@ -85,7 +85,9 @@ class HostBuilder(DenseBuilder):
 
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
         common = common_attn_metadata
-        assert torch.equal(common.seq_lens_cpu_upper_bound, common.seq_lens)
+        older = hasattr(common, "_seq_lens_cpu")
+        host = common.seq_lens_cpu if older else common.seq_lens_cpu_upper_bound
+        assert torch.equal(host, common.seq_lens)
         assert (common.seq_lens >= common.query_start_loc.diff()).all()
         return super().build(common_prefix_len, common, fast_build)
 

@@ -19,7 +19,7 @@ _OPTIONAL_PACKAGES = ("torchvision", "cuda")
 _KERNEL_MODULES = ("cute_dsl.", "cutedsl", "allreduce_rms_fusion")
 
 
-class _Blanks(MetaPathFinder, Loader):
+class Blanks(MetaPathFinder, Loader):
     """Modules that compile or look up kernels as they are imported."""
 
     def __init__(self, packages: tuple[str, ...]) -> None:
@@ -106,7 +106,7 @@ def install(scratch: Path) -> None:
 
     _leave_kernels_out()
     absent = tuple(name for name in _OPTIONAL_PACKAGES if not find_spec(name))
-    sys.meta_path.insert(0, _Blanks(_KERNEL_PACKAGES + absent))
+    sys.meta_path.insert(0, Blanks(_KERNEL_PACKAGES + absent))
     registry._run_in_subprocess = lambda inspect: inspect()  # which would lack all of this
     loading.record_metadata_for_reloading = lambda _: None  # slow, and of no use here
     distributed.init_distributed_environment(1, 0, (scratch / "world").as_uri(), 0, "gloo")

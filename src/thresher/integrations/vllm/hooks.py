@@ -1,6 +1,5 @@
 """Where Thresher enters vLLM's processes. A wrapper is put in place as its module loads."""
 
-import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -8,54 +7,21 @@ from typing import Any
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from thresher import __version__
-from thresher.errors import ThresherError
-from thresher.integrations.vllm import canary, fitting
-from thresher.integrations.vllm.options import SWITCH, VARIABLE, Options
-from thresher.integrations.vllm.serve import MIDDLEWARE
+from thresher.integrations.vllm import canary, fitting, front_end
+from thresher.integrations.vllm.options import Options
 
 Method = Callable[..., Any]
-
-
-def _add_middleware(method: Method, _: object, args: Any, kwargs: Any) -> Any:
-    """A server makes its engine's arguments from its flags before it makes its app."""
-    flags = args[0] if args else kwargs["args"]
-    if hasattr(flags, "middleware") and MIDDLEWARE not in flags.middleware:
-        flags.middleware = [*flags.middleware, MIDDLEWARE]
-    return method(*args, **kwargs)
-
-
-def _check_calibration(method: Method, _: object, args: Any, kwargs: Any) -> Any:
-    """Bad input fails here in one line, not minutes later in a worker."""
-    from thresher.integrations.vllm.serving import obstacles
-
-    vllm_config = method(*args, **kwargs)
-    try:
-        obstacles.policy_or_obstacle(vllm_config, Options.current())
-    except ThresherError as error:
-        raise SystemExit(f"{VARIABLE if VARIABLE in os.environ else SWITCH}: {error}") from None
-    return vllm_config
-
-
-def _check_request(method: Method, _: object, args: Any, kwargs: Any) -> Any:
-    from vllm.exceptions import VLLMValidationError
-
-    request = method(*args, **kwargs)
-    try:
-        canary.asks_dense(request)
-    except ThresherError as error:
-        raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
-    return request
-
-
-def _admit(method: Method, engine: Any, args: Any, kwargs: Any) -> Any:
-    canary.admit(args[0], all_dense=canary.switch(engine))
-    return method(*args, **kwargs)
 
 
 def _select(*call: Any) -> Any:
     from thresher.integrations.vllm import selection
 
     return selection.select(*call)
+
+
+def _admit(method: Method, engine: Any, args: Any, kwargs: Any) -> Any:
+    canary.admit(args[0], all_dense=canary.switch(engine))
+    return method(*args, **kwargs)
 
 
 def _follow(method: Method, wrapper: Any, args: Any, kwargs: Any) -> None:
@@ -72,10 +38,10 @@ def _follow(method: Method, wrapper: Any, args: Any, kwargs: Any) -> None:
 
 WRAPPERS: dict[str, dict[str, Method]] = {
     "vllm.engine.arg_utils": {
-        "EngineArgs.from_cli_args": _add_middleware,
-        "AsyncEngineArgs.create_engine_config": _check_calibration,
+        "EngineArgs.from_cli_args": front_end.complete_flags,
+        "AsyncEngineArgs.create_engine_config": front_end.check_model,
     },
-    "vllm.v1.engine.input_processor": {"InputProcessor.process_inputs": _check_request},
+    "vllm.v1.engine.input_processor": {"InputProcessor.process_inputs": front_end.check_request},
     "vllm.v1.engine.core": {
         "EngineCore.preprocess_add_request": _admit,
         "EngineCore._initialize_kv_caches": fitting.make_cache,
@@ -85,9 +51,16 @@ WRAPPERS: dict[str, dict[str, Method]] = {
 }
 
 
+def _unless_dsa(wrapper: Method, method: Method, instance: Any, args: Any, kwargs: Any) -> Any:
+    """A front end learns of DSA only from the model, and may then fork its engine."""
+    if Options.current().dsa:
+        return method(*args, **kwargs)
+    return wrapper(method, instance, args, kwargs)
+
+
 def _wrap(wrappers: dict[str, Method], module: Any) -> None:
     for name, wrapper in wrappers.items():
-        wrap_function_wrapper(module, name, wrapper)
+        wrap_function_wrapper(module, name, partial(_unless_dsa, wrapper))
 
 
 def _offer_switch(module: Any) -> None:

@@ -10,6 +10,7 @@ from thresher.models import graphs
 from thresher.models.config import ModelConfig
 
 MIDDLEWARE = "thresher.integrations.vllm.metrics.Middleware"
+DSA_MODELS = "deepseek_v32", "glm_moe_dsa"
 BACKEND_FLAGS = "--attention-backend", "--attention-config.backend", "-ac.backend"
 GRAPH_FLAGS = re.compile(
     r"--(.*cudagraph.*|compilation-config|config|enforce-eager|enable-lora|optimization-level"

@@ -36,7 +36,11 @@ class VllmEngine:
     """See `calibration.engine.Engine` and `forecast.Timed`. `arguments` go to `vllm.LLM`."""
 
     def __init__(
-        self, model: str, dense_backend: str, decode_screen: DecodeScreen, arguments: dict[str, Any]
+        self,
+        model: str,
+        dense_backend: str | None,
+        decode_screen: DecodeScreen,
+        arguments: dict[str, Any],
     ) -> None:
         self.decode_screen = decode_screen
         compat.require()

@@ -1,5 +1,6 @@
 """The dense backends that we sit on, and how each is handed the requests that we do not take."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -7,19 +8,23 @@ import torch
 from torch import Tensor
 
 from thresher.integrations.vllm import compat
-from thresher.policy.routing import Routing, route
+from thresher.policy.routing import NEVER, Routing, route
 
 
 class Rest:
     """For kernels that read lengths on the device. Our requests get no keys there, so the split
     holds inside a CUDA graph."""
 
-    gives_up_decode: ClassVar[bool] = True  # whether it saves the time of a decode step of ours
     takes_padding: ClassVar[bool] = False  # whether it has been run on pages with a key copy
 
     def __init__(self, whole: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         # A second builder, since each keeps the schedule of its batch in a buffer of its own.
         self.builder = whole.dense_type(*arguments, **keywords)
+
+    @staticmethod
+    def narrowed(routing: Routing, drafts: int) -> Routing:
+        """Less the requests whose time the dense kernel could not be spared."""
+        return routing
 
     def build(self, common: Any, left: Tensor, routing: Routing, dense: Any) -> Any:
         """`left` has the lengths, with 0 for ours. `dense` marks on the host those that asked."""
@@ -38,11 +43,14 @@ class FlashInferRest(Rest):
     """FlashInfer plans on the host, which knows exact lengths only in prefill, and wants a key for
     each query. So our chunks are cut off the batch's end, or else keep only their first keys."""
 
-    gives_up_decode = False
-
     def __init__(self, whole: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         super().__init__(whole, arguments, keywords)
         self._whole, self.builder.enable_cuda_graph = whole, False
+
+    @staticmethod
+    def narrowed(routing: Routing, drafts: int) -> Routing:
+        rows = max(routing.min_prefill_rows, 2 + drafts)
+        return replace(routing, min_decode_len=NEVER, min_prefill_rows=rows)
 
     def build(self, common: Any, left: Tensor, routing: Routing, dense: Any) -> Any:
         self.builder.set_workspace_buffer(self._whole._get_workspace_buffer())

@@ -196,9 +196,8 @@ class Worker:
             routing = Routing.for_engine(capacity.num_q_heads, capacity.group, drafts)
             if capacity.group > MAX_DECODE_ROWS:
                 break_even = break_even._replace(decode=1.0)
-        if not layer.rest_type.gives_up_decode:
-            break_even = break_even._replace(decode=1.0)
-        return routing.where_it_pays(policy, break_even, self.config.model_config.max_model_len)
+        routing = routing.where_it_pays(policy, break_even, self.config.model_config.max_model_len)
+        return layer.rest_type.narrowed(routing, drafts)
 
     def use(self, policy: Policy | None) -> None:
         self.policy = policy

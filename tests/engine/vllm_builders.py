@@ -1,0 +1,141 @@
+"""Runs our builder over vLLM's own for CUDA, without their kernels: python vllm_builders.py MODEL
+
+It fails by an assertion. See vllm_backends.py for what is pretended.
+"""
+
+import os
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import torch
+import vllm_backends
+
+from thresher.integrations.vllm import compat, plugin
+from thresher.paging import key_copy
+
+# New and all tokens. The third is ours between two that are not, and the last is ours.
+Q_LENS, KV_LENS = [1, 40, 600, 300, 700], [90, 50, 3000, 3500, 4000]
+
+
+class Blank(MagicMock):
+    """A class, since vLLM asks whether an object is of it."""
+
+    def __init__(self, *_, **__):
+        super().__init__()
+
+    def _get_child_mock(self, **_):
+        return MagicMock()
+
+
+def builder_over(model, backend):
+    from vllm.config import set_current_vllm_config
+
+    options = {"attention_backend": backend, "max_model_len": 4096, "dtype": "bfloat16"}
+    config = vllm_backends.configure({"model": model, "options": options})
+    config.cache_config.kv_cache_layout = "LBNHC"
+    (layer,) = vllm_backends.layers(config, [{"head_size": 128}])
+    with set_current_vllm_config(config):
+        older = hasattr(layer, "get_kv_cache_spec")
+        spec = layer.get_kv_cache_spec(config) if older else layer.get_kv_cache_config(config).spec
+        given = spec, [layer.layer_name], config, torch.device("cpu")
+        return layer.attn_backend.get_builder_cls()(*given), layer.attn_backend
+
+
+def mixed_step(builder):
+    """The fourth request asks for dense attention."""
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    asking = SimpleNamespace(extra_args={"thresher": "dense"})
+    new = [SimpleNamespace(req_id=3, sampling_params=asking)]
+    scheduled = SimpleNamespace(total_num_scheduled_tokens=sum(Q_LENS), scheduled_new_reqs=new)
+    builder.worker.traffic.begin(scheduled, range(5), range(5))
+    starts, lengths = torch.tensor([0, *Q_LENS]).cumsum(0).int(), torch.tensor(KV_LENS).int()
+    common = CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=lengths,
+        seq_lens_cpu_upper_bound=lengths.clone(),
+        num_reqs=5,
+        num_actual_tokens=sum(Q_LENS),
+        max_query_len=max(Q_LENS),
+        max_seq_len=max(KV_LENS),
+        block_table_tensor=torch.zeros(5, 256, dtype=torch.int32),
+        slot_mapping=torch.zeros(sum(Q_LENS), dtype=torch.int64),
+    )
+    with set_current_vllm_config(builder.vllm_config):
+        metadata = builder.build(0, common)
+    assert common.seq_lens.tolist() == KV_LENS == common.seq_lens_cpu_upper_bound.tolist()
+    return metadata.thresher.rest
+
+
+def check_flash_attention(model):
+    from vllm.v1.attention.backends import flash_attn
+
+    flash_attn.get_scheduler_metadata = MagicMock()
+    builder, backend = builder_over(model, "FLASH_ATTN")
+    assert mixed_step(builder).seq_lens.tolist() == [90, 50, 0, 3500, 0]
+    assert not backend.supports_kv_cache_update_bypass
+    if hasattr(builder.dense_type, "get_varlen_cudagraph_max_query_len"):
+        from vllm.v1.worker.gpu.attn_utils import get_varlen_cudagraph_unsupported_backend
+
+        config = builder.vllm_config
+        config.speculative_config = SimpleNamespace(num_speculative_tokens=3)
+        group = MagicMock(get_metadata_builder=lambda _: builder, backend=backend)
+        assert get_varlen_cudagraph_unsupported_backend([[group]], config, 4) is None
+        assert get_varlen_cudagraph_unsupported_backend([[group]], config, 5)
+
+
+def check_triton(model):
+    builder, _ = builder_over(model, "TRITON_ATTN")
+    assert mixed_step(builder).seq_lens.tolist() == [90, 50, 0, 3500, 0]
+
+
+def check_flashinfer(model):
+    module = import_module("vllm.v1.attention.backends.flashinfer")
+    module._copy_page_indices_kernel, module.fast_plan_decode = MagicMock(), MagicMock()
+    module.BatchPrefillWithPagedKVCacheWrapper = torch.cuda.Event = Blank
+    builder, _ = builder_over(model, "FLASHINFER")
+    rest = mixed_step(builder)
+    assert (rest.num_decodes, rest.num_prefills, rest.num_actual_tokens) == (1, 3, sum(Q_LENS[:4]))
+    plan = rest.prefill.wrapper.plan.call_args.kwargs
+    lengths = plan["page_size"] * (plan["paged_kv_indptr"].diff() - 1) + plan["paged_kv_last_page_len"]
+    assert lengths.tolist() == [50, 600, 3500], plan
+
+
+def check_a_shared_page_s_copy():
+    """Two layers lie in one allocation, so vLLM copies each page without its padding."""
+    from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
+
+    pages, shape = 4, (2, 16, 128)
+    memory = torch.randn(2, pages, 2 * 16 * (128 + 18)).bfloat16()
+    cache = memory[1, :, : 2 * 16 * 128].unflatten(1, shape)
+    copy = key_copy.in_padding(cache, 4)
+    runner = SimpleNamespace(kv_cache_config=SimpleNamespace(num_blocks=pages))
+    runner.update_requests = lambda step: copy_kv_cache_blocks_inplace(
+        [cache], pages, step.kv_cache_block_copies
+    )
+    step = SimpleNamespace(kv_cache_block_copies=[(1, 3)])
+    runner.update_requests(step)
+    assert torch.equal(cache[3], cache[1])
+    assert not torch.equal(copy[3], copy[1])
+    compat.copy_with_pages(runner, lambda: [copy])
+    runner.update_requests(step)
+    assert torch.equal(copy[3], copy[1])
+
+
+def main(model):
+    vllm_backends.pretend()
+    os.environ["THRESHER"] = "1"
+    plugin.register()
+    import_module("vllm.distributed.parallel_state")._TP = SimpleNamespace(rank_in_group=0)
+    for check in check_flash_attention, check_triton, check_flashinfer:
+        check(model)
+    if compat.installed_version().startswith("0.35"):
+        check_a_shared_page_s_copy()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
