@@ -101,7 +101,9 @@ def check_flashinfer(model):
     rest = mixed_step(builder)
     assert (rest.num_decodes, rest.num_prefills, rest.num_actual_tokens) == (1, 3, sum(Q_LENS[:4]))
     plan = rest.prefill.wrapper.plan.call_args.kwargs
-    lengths = plan["page_size"] * (plan["paged_kv_indptr"].diff() - 1) + plan["paged_kv_last_page_len"]
+    lengths = (
+        plan["page_size"] * (plan["paged_kv_indptr"].diff() - 1) + plan["paged_kv_last_page_len"]
+    )
     assert lengths.tolist() == [50, 600, 3500], plan
 
 
