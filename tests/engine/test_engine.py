@@ -77,7 +77,12 @@ def test_calibrates_and_serves(vllm, model_folder, sampled_file, tmp_path):
             answers = list(pool.map(lambda prompt: served_tokens(server, prompt), prompts))
         assert answers[1] == answers[3] == expected
         prefill, decode = (skipped / seen for seen, skipped in map(server.tiles, Phase))
-        assert decode == pytest.approx(predicted["decode_sparsity"], abs=0.07)
+        model = AutoModelForCausalLM.from_pretrained(model_folder)
+        stats = thresher.use_calibration(model, out)
+        for prompt in prompts[::2]:
+            model.generate(torch.tensor([prompt]), max_new_tokens=8, min_new_tokens=8)
+        assert decode == pytest.approx(stats.sparsity_of("decode"), abs=0.03)
+        assert decode == pytest.approx(predicted["decode_sparsity"], abs=0.1)  # on other texts
         # Calibration also ends a chunk at 1,024, whose last two blocks are 11% of all tiles,
         # and stops a quarter short of each length, where decode and the questions begin.
         assert 0 < prefill - predicted["prefill_sparsity"] < 0.16
