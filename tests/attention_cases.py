@@ -23,7 +23,16 @@ def skipping_at(heads, value=1e-3, device=DEVICE):
 class Layer:
     """A planned problem. `skipping` is a `Skipping`, or one threshold for all heads."""
 
-    def __init__(self, problem, backend, rule=SCREENED, skipping=None, softmax=None, routing=None):
+    def __init__(
+        self,
+        problem,
+        backend,
+        rule=SCREENED,
+        skipping=None,
+        softmax=None,
+        routing=None,
+        continues=None,
+    ):
         heads, head_dim = problem.q.shape[1:]
         skipping = (
             skipping_at(heads, skipping, problem.q.device)
@@ -40,7 +49,9 @@ class Layer:
             lambda _: self.skipping,
             self.routing,
             backend,
+            continues,
         )
+        self.continues = continues
 
     @property
     def space(self):
@@ -48,7 +59,15 @@ class Layer:
 
     @property
     def reference(self):
-        return Layer(self.problem, "cpu", self.rule, self.skipping, self.softmax, self.routing)
+        return Layer(
+            self.problem,
+            "cpu",
+            self.rule,
+            self.skipping,
+            self.softmax,
+            self.routing,
+            self.continues,
+        )
 
     def attend(self, out, stats=None):
         self.attention.attend(0, self.problem.q, self.problem.kv, out, self.softmax, stats)

@@ -82,6 +82,17 @@ def test_two_ranks_draw_as_one_does():
         assert torch.allclose(out, expected[:, 2:], atol=1e-5) == same
 
 
+def test_a_prompt_in_chunks_that_say_they_continue_is_attended_to_as_a_whole_one():
+    problem = planted([(1100, 1100)], **TINY)
+    whole = Layer(problem, "cpu", SAMPLED, 0.02).attend(torch.empty_like(problem.q))
+    starts, lengths = (problem.batch.kv_lens.new_tensor(x) for x in ([0, 384], [768]))
+    batch = replace(problem.batch, cu_seqlens_q=starts, kv_lens=lengths)
+    chunk = Problem(problem.q[384:768], problem.kv, batch)
+    for continues in True, False:
+        layer = Layer(chunk, "cpu", SAMPLED, 0.02, continues=torch.tensor([continues]))
+        assert torch.equal(layer.attend(torch.empty_like(chunk.q)), whole[384:768]) == continues
+
+
 def check_kernels(layer):
     """Scores must agree but for rounding, which may also move a query to another cluster. That
     would flip a few draws, so the reference then lists by the kernels' scores."""
@@ -159,7 +170,8 @@ def test_passes_and_one_page_of_any_size(monkeypatch, backend):
     monkeypatch.setattr(workspace, "PREFILL_SCRATCH_BYTES", 24000)
     monkeypatch.setattr("thresher.attention.backends.triton.backend._sizes", workspace.Sizes)
     problem = planted([(390, 777), (1, 777), (300, 700)], **SMALL, page_size=777, device=DEVICE)
-    layer = Layer(with_copy(problem), backend, SAMPLED, skipping_of(4))
+    continues = torch.tensor([True, True, False], device=DEVICE)
+    layer = Layer(with_copy(problem), backend, SAMPLED, skipping_of(4), continues=continues)
     assert layer.space.sizes.pass_blocks == 2
     assert check_kernels(layer).sparsity > 0.1
 

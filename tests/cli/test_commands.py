@@ -9,6 +9,7 @@ import pytest
 import tiny
 
 from thresher.bench import kernels
+from thresher.cli import ours
 from thresher.cli.main import main
 from thresher.cli.options import token_count
 from thresher.errors import ThresherError
@@ -350,17 +351,19 @@ def test_other_sparse_models_start_on_stock_vllm(document, tmp_path, monkeypatch
 
 
 def test_bench_charts_speed_against_kl(
-    model_folder, calibration_file, tmp_path, monkeypatch, capsys
+    model_folder, calibration_file, sampled_file, tmp_path, monkeypatch, capsys
 ):
+    monkeypatch.setattr("thresher.bench.frontier.SAMPLED_SPARSITIES", (0.5,))
     monkeypatch.setattr("thresher.bench.frontier.SPARSITIES", (0.3, 0.7))
     monkeypatch.setattr("thresher.bench.frontier.BLASST_THRESHOLDS", (0.25,))
     flags = f"--calibration {calibration_file} --length 1024 --chart {tmp_path / 'a.svg'} --json"
     capsys.readouterr()
-    assert main(["bench", str(model_folder), *flags.split()]) == 0
-    mild, hard, blasst = json.loads(capsys.readouterr().out)["results"]
+    assert main(["bench", str(model_folder), *flags.split(), "--compare", str(sampled_file)]) == 0
+    mild, hard, sampled, blasst = json.loads(capsys.readouterr().out)["results"]
     assert 0 < mild["sparsity"] < hard["sparsity"]
     assert mild["kl"] < hard["kl"]
-    assert blasst["rule"] == "blasst"
+    assert (sampled["rule"], blasst["rule"]) == ("sampled", "blasst")
+    assert ours.is_chart((tmp_path / "a.svg").read_text())
     assert f">{hard['sparsity']:.0%}<" in (tmp_path / "a.svg").read_text()
 
 
@@ -416,7 +419,7 @@ def test_bench_charts_speed_against_kl(
         ("generate MODEL --calibration CALIBRATION --prompt a --max-tokens 5000", "do not fit"),
         ("serve deeper --calibration CALIBRATION", "was made for"),
         ("serve MODEL --calibration CALIBRATION --max-kl 0", "positive number"),
-        ("serve MODEL --calibration CALIBRATION --decode-screen int2", "--decode-screen"),
+        ("serve MODEL --calibration CALIBRATION --decode-screen int3", "--decode-screen"),
         ("calibrate MODEL --query-stride 4 --rule screened", "8 or 16"),
         ("calibrate MODEL --query-stride 8 --rule sampled", "16 or 32"),
         ("calibrate MODEL --query-stride 16 --rule blasst", "not for the blasst rule"),
@@ -425,6 +428,9 @@ def test_bench_charts_speed_against_kl(
         ("bench dsa --tensor-parallel-size 3", "must divide 128 heads"),
         ("bench --tensor-parallel-size 8", "is for `bench dsa`"),
         ("bench MODEL --calibration CALIBRATION --chart nowhere/a.svg", "no folder"),
+        ("bench MODEL --calibration CALIBRATION --chart short.txt", "short.txt"),
+        ("bench MODEL --calibration CALIBRATION --peers", "need --chart"),
+        ("bench MODEL --calibration CALIBRATION --chart a.svg --peers", "on Python's path"),
         ("report short.txt", "not valid JSON"),
     ],
 )

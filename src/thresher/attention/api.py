@@ -146,6 +146,7 @@ class SparseAttention:
         *,
         max_q_len: int | None = None,
         dense: Tensor | None = None,
+        continues: Tensor | None = None,
     ) -> None:
         """Turns a batch into work for all layers.
 
@@ -156,15 +157,18 @@ class SparseAttention:
             max_q_len: a bound on any request's new tokens. A decode step's saves each layer the
                 launches for prefill; a request with more then counts as no request.
             dense: `[requests]` bool, true for those that are to skip nothing.
+            continues: `[requests]` bool, true for those whose prompt has 128 or more tokens after
+                this chunk. The `sampled` rule then need not attend to the chunk's end in full.
 
         On a GPU, where lengths go unchecked, a request past a `max_` limit counts as no request.
         """
-        checks.batch(self.spec, RaggedBatch(page_table, cu_seqlens_q, kv_lens), max_q_len, dense)
+        given = RaggedBatch(page_table, cu_seqlens_q, kv_lens)
+        checks.batch(self.spec, given, max_q_len, dense=dense, continues=continues)
         table = page_table if page_table.stride(1) == 1 else page_table.contiguous()
         batch = RaggedBatch(table, cu_seqlens_q.contiguous(), kv_lens.contiguous())
         phases = self.routing.phases(max_q_len or LONGEST) if page_table.numel() else ()
-        dense = None if dense is None else dense.contiguous()
-        self.plan_step(Step(batch, phases, self.spec.capacity.max_kv_len, dense))
+        flags = (None if own is None else own.contiguous() for own in (dense, continues))
+        self.plan_step(Step(batch, phases, self.spec.capacity.max_kv_len, *flags))
 
     def run(
         self,
@@ -283,10 +287,13 @@ class SparseAttention:
         skipping: ByLayer = lambda _: Skipping(),
         routing: Routing = Routing(),  # noqa: B008
         backend: str | None = None,
+        continues: Tensor | None = None,
     ) -> Self:
         """Just large enough for these tensors, and already planned."""
         self = cls.from_spec(spec_for(q, kv, batch, rule), routing, skipping, backend)
-        self.plan_step(Step(batch, routing.phases(), self.spec.capacity.max_kv_len))
+        self.plan_step(
+            Step(batch, routing.phases(), self.spec.capacity.max_kv_len, None, continues)
+        )
         return self
 
     def sibling(self) -> Self:

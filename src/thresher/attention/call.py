@@ -45,6 +45,7 @@ class Step(NamedTuple):
     phases: tuple[Phase, ...]  # those that may have work; the others cost no launch
     max_kv_len: int  # a bound that the host knows
     dense: Tensor | None = None  # [requests] bool, the requests that skip nothing
+    continues: Tensor | None = None  # the same, those with a block or more of prompt still to come
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def heads_of(shape: AttentionShape, capacity: Capacity, heads: range) -> None:
         )
 
 
-def batch(spec: Spec, batch: RaggedBatch, max_q_len: int | None, dense: Tensor | None) -> None:
+def batch(spec: Spec, batch: RaggedBatch, max_q_len: int | None, **flags: Tensor | None) -> None:
     batch.check(spec.device)
     _within(batch.num_requests, "requests", spec.capacity.max_requests, "max_requests")
     if spec.device.type == "cpu" and batch.num_requests:
@@ -50,8 +50,11 @@ def batch(spec: Spec, batch: RaggedBatch, max_q_len: int | None, dense: Tensor |
     if max_q_len is not None and max_q_len < 1:
         raise ThresherError(f"max_q_len must be at least 1; got {max_q_len}")
     wanted = batch.kv_lens.shape, torch.bool, spec.device
-    if dense is not None and (dense.shape, dense.dtype, dense.device) != wanted:
-        raise ThresherError("dense must be a bool tensor with the shape and device of kv_lens")
+    for name, own in flags.items():
+        if own is not None and (own.shape, own.dtype, own.device) != wanted:
+            raise ThresherError(
+                f"{name} must be a bool tensor with the shape and device of kv_lens"
+            )
 
 
 def pages(spec: Spec, page_size: int, k_pages: Tensor, dtype: torch.dtype) -> None:

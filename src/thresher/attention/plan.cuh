@@ -8,6 +8,7 @@ struct alignas(16) WorkItem {
   int kv_len, first_tile, end_tile;
   int threshold_row;  // -1 skips nothing
   int first_sibling, siblings;
+  int is_last;  // as in runs.py
 };
 
 struct alignas(16) Totals {
@@ -27,7 +28,7 @@ __device__ inline Block block_of(const WorkItem& item) {
 // Under the `sampled` rule, a block scores the tiles from 1 up to this one, or none if it is 0.
 __device__ inline int screened_tiles(const WorkItem& block) {
   const int end_tile = (block.position - LOCAL_KEYS) / TILE_KEYS;
-  return end_tile > 1 && block.position + block.rows + BLOCK_ROWS <= block.kv_len ? end_tile : 0;
+  return end_tile > 1 && !block.is_last ? end_tile : 0;
 }
 
 // A head's threshold for an item, from `table`, [rows, heads].

@@ -33,6 +33,7 @@ class WorkItem:
     position: int
     skips: bool
     stride: int = 1  # of its voters
+    is_last: bool = False  # short, or with any of the last BLOCK_ROWS queries of its prompt
 
     @property
     def end(self) -> int:
@@ -100,16 +101,13 @@ def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
             decodes.setdefault(key, []).append(WorkItem(request, token, q_len, start, skips))
             continue
         k, v = kv.gather(batch.page_table[number], kv_len)
+        continues = step.continues is not None and bool(step.continues[number])
         for row in range(0, q_len, BLOCK_ROWS):
             stride = rule.query_stride if q_len - row > tail_blocks * BLOCK_ROWS else 1
             rows = min(BLOCK_ROWS, q_len - row)
-            yield Run(
-                phase,
-                [WorkItem(request, token + row, rows, start + row, skips, stride)],
-                k,
-                v,
-                *where,
-            )
+            is_last = q_len - row < (1 if continues else 2) * BLOCK_ROWS
+            block = WorkItem(request, token + row, rows, start + row, skips, stride, is_last)
+            yield Run(phase, [block], k, v, *where)
     for items in decodes.values():
         pages = batch.page_table[items[0].request.number]
         length = max(item.end for item in items)

@@ -13,7 +13,7 @@ from thresher.calibration.measure import summarise
 from thresher.calibration.samples import Sample
 from thresher.calibration.search import CurveSearch, FitSearch
 from thresher.errors import ThresherError
-from thresher.policy.calibration import KL_AIM
+from thresher.policy.calibration import mean_aim
 from thresher.policy.checkpoint import Policy
 from thresher.policy.record import Quality, Record
 from thresher.policy.rule import SCREENED, Phase, Rule
@@ -30,9 +30,6 @@ REFERENCE_BYTES = 2 << 30
 
 SWEEP, SWEPT_TEXTS = (1 / 4, 3, 9), 6
 """Multiples of the tuned KL that show what other budgets give, and the most texts they take."""
-
-KIND_AIM = 0.9
-"""The kind of text that suffers most is tuned for this share of a KL budget."""
 
 
 def recall_holds(row: Quality) -> bool:
@@ -57,7 +54,7 @@ def _tightening(quality: Sequence[Quality], max_kl: float, attempt: int) -> list
 
 def _room(row: Quality, max_kl: float) -> float:
     """The factor by which a length's KL may grow while tuning."""
-    return max_kl / max(row.kl / KL_AIM, row.worst_kind_kl / KIND_AIM, 1e-12)
+    return max_kl * mean_aim(row) / max(row.kl, 1e-12)
 
 
 def _kept_logits(corpus: Corpus) -> int:

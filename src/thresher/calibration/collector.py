@@ -96,7 +96,9 @@ class Collector:
 
         def screen(q: Tensor, batch: RaggedBatch, rule: Rule) -> tuple[Tensor, Tensor]:
             """Prefill's scores by block and head, and decode's by step and list."""
-            attention = SparseAttention.for_batch(q, kv, batch, rule)
+            attention = SparseAttention.for_batch(
+                q, kv, batch, rule, continues=segment.continues(batch)
+            )
             scores = attention.screen(layer.index, q, kv, softmax)
             return scores[Phase.PREFILL], scores[Phase.DECODE].unflatten(1, (-1, group)).amax(2)
 

@@ -81,7 +81,10 @@ class Recorder:
         rule, thresholds = self._policy.rule, self._thresholds[layer]
 
         def run(q: Tensor, batch: RaggedBatch, out: Tensor, stats: TileStats | None) -> None:
-            attention = SparseAttention.for_batch(q, kv, batch, rule, thresholds)
+            continues = segment.continues(batch)
+            attention = SparseAttention.for_batch(
+                q, kv, batch, rule, thresholds, continues=continues
+            )
             attention.attend(layer.index, q, kv, out, softmax, stats)
 
         for segment, rows in parts:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from thresher.calibration.samples import Sample, Window
 from thresher.paging.batch import RaggedBatch
+from thresher.policy.rule import BLOCK_ROWS
 
 MAX_REQUESTS = 512
 """In one of a segment's `calls`, which bounds the kernels' workspace."""
@@ -43,6 +44,12 @@ class Segment:
     @cached_property
     def prefill(self) -> RaggedBatch:
         return self._batch([self.middle - self.start], [self.middle])
+
+    def continues(self, batch: RaggedBatch) -> Tensor | None:
+        """As `SparseAttention.plan` takes it. Only a segment with no decode has any that does."""
+        if self.middle + BLOCK_ROWS > self.window.decode_start:
+            return None
+        return torch.ones_like(batch.kv_lens, dtype=torch.bool)
 
     def steps(self, positions: Tensor) -> RaggedBatch:
         """Each of `positions` as a decode step of its own, all on the same pages."""

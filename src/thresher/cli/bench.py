@@ -10,7 +10,7 @@ import typer
 
 from thresher.calibration.selection import select
 from thresher.calibration.texts import Split, Tokenizer, builtin_texts
-from thresher.cli import bench_dsa, engines, options, output, prompts
+from thresher.cli import bench_dsa, engines, options, ours, output, prompts
 from thresher.errors import ThresherError
 from thresher.files import check_writable, write_text
 from thresher.integrations.vllm import compat
@@ -56,10 +56,20 @@ def _real(
     return bench_real(TransformersEngine(config, trust_remote_code=trust), policy, text, page_size)
 
 
+def _contenders(policies: list[Policy], peers: bool, length: int) -> list[Any]:
+    from thresher.bench import frontier, sparse_peers
+
+    calibrations = [policy for policy in policies if isinstance(policy, Calibration)]
+    if len(calibrations) < len(policies):
+        raise ThresherError("--chart needs a calibration with curves, not ModelOpt's")
+    return list(
+        frontier.contenders(calibrations, sparse_peers.installed() if peers else [], length)
+    )
+
+
 def _frontier(
     config: ModelConfig,
-    policy: Any,
-    tokenizer: Any,
+    all_contenders: list[Any],
     texts: list[list[int]],
     page_size: int,
     trust: bool,
@@ -71,7 +81,7 @@ def _frontier(
     from thresher.report.frontier import speed_against_kl
 
     engine = TransformersEngine(config, trust_remote_code=trust)
-    points = bench_frontier(engine, policy, tokenizer, texts, page_size, output.track)
+    points = bench_frontier(engine, all_contenders, texts, page_size, output.track)
     machine = _machine(as_json)
     title = f"{Path(config.name).name}, {len(texts[0])} tokens, {machine['device']}"
     write_text(chart, speed_against_kl(points, title))
@@ -80,7 +90,15 @@ def _frontier(
             machine | {"results": [asdict(p) | {"speedup": p.speedup} for p in points]}
         )
         return
-    rows = ([p.rule, f"{p.sparsity:.1%}", f"{p.kl:.4f}", f"{p.speedup:.2f}x"] for p in points)
+    rows = (
+        [
+            p.rule,
+            "" if p.sparsity is None else f"{p.sparsity:.1%}",
+            f"{p.kl:.4f}",
+            f"{p.speedup:.2f}x",
+        ]
+        for p in points
+    )
     output.print_table(["rule", "skipped", "KL", f"speed-up over {points[0].peer}"], rows)
 
 
@@ -101,13 +119,13 @@ def _served(
         *with_graphs(config, flags),  # they speed up stock vLLM too
     ]
     with (
-        Server(*thresher_server(config.name, flags, settings)) as ours,
+        Server(*thresher_server(config.name, flags, settings)) as own,
         Server(*stock_server(config.name, flags)) as stock,
     ):
         output.note("Starting both servers.")
-        ours.wait()
+        own.wait()
         stock.wait()
-        return list(bench_serving(ours, stock, texts, requests, output.track))
+        return list(bench_serving(own, stock, texts, requests, output.track))
 
 
 def _machine(as_json: bool) -> dict[str, Any]:
@@ -180,6 +198,12 @@ def command(
     chart: Annotated[
         Path | None, typer.Option(help="Draw a model's speed-up against KL, by rule, in this SVG.")
     ] = None,
+    compare: Annotated[
+        Path | None, typer.Option(help="Another calibration of the model, for --chart.")
+    ] = None,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Add FlashPrefill and FlashInfer to --chart.")
+    ] = False,
     modelopt: Annotated[
         bool, typer.Option("--modelopt", help="On planted data, also time ModelOpt's kernel.")
     ] = False,
@@ -198,6 +222,8 @@ def command(
     """Time our attention beside FlashAttention 3, or without vLLM, beside PyTorch's SDPA."""
     if tensor_parallel_size and (model or "").lower() != "dsa":
         raise ThresherError("--tensor-parallel-size is for `bench dsa`; servers take --vllm-flags")
+    if (compare or peers) and not chart:
+        raise ThresherError("--compare and --peers need --chart")
     if model is None or model.lower() == "dsa":
         own = calibration, max_kl, target_sparse_ratio, decode_screen, length, chart, prompts_file
         if serve or any(flag is not None for flag in (*own, prompt_field)):
@@ -224,16 +250,16 @@ def command(
     if serve:
         compat.require()
     if chart:
-        if serve or not isinstance(policy, Calibration):
-            raise ThresherError(
-                "--chart needs a calibration with curves, not ModelOpt's, and no --serve"
-            )
-        check_writable(chart)
+        if serve:
+            raise ThresherError("--chart times kernels, and does not go with --serve")
+        check_writable(chart, ours.is_chart)
+        others = [Options(str(compare.absolute())).policy(config)] if compare else []
+        all_contenders = _contenders([policy, *others], peers, length)
     tokenizer = engines.load_tokenizer(model, trust_remote_code)
     texts = _texts(prompts_file, prompt_field, tokenizer, length, 6 if serve else 3 if chart else 1)
     if chart:
         return _frontier(
-            config, policy, tokenizer, texts, block_size, trust_remote_code, chart, as_json
+            config, all_contenders, texts, block_size, trust_remote_code, chart, as_json
         )
     if serve:
         flags = shlex.split(vllm_flags) + ["--trust-remote-code"] * trust_remote_code

@@ -114,9 +114,7 @@ def command(
     decode_screen: options.DecodeScreenFlag = None,
     query_stride: Annotated[
         int | None,
-        typer.Option(
-            help="Queries to a voter: 16 or 32; if screened, 8 or 16. Default: the faster."
-        ),
+        typer.Option(help="Queries to a voter: 32 or 16; if screened, the faster of 8 and 16."),
     ] = None,
     sweep: Annotated[
         bool, typer.Option(help="Also measure a tighter and two looser budgets, for the report.")
@@ -173,7 +171,7 @@ def command(
     read = prompts.read(prompts_file, prompt_field, max_len)
     tokenizer = choice.tokenizer()
     shifts = 4 if gpu and goal.max_kl is None else 0
-    by_time = gpu and goal.max_kl and not query_stride
+    by_time = gpu and goal.max_kl and not query_stride and not rule.clusters
     count = texts or engines.default_texts(goal)
     selection, corpus = select(read, tokenizer, max_len, 3 * count) if read else None, None
     try:

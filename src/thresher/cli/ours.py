@@ -18,3 +18,7 @@ def is_calibration(text: str) -> bool:
 def is_page(text: str) -> bool:
     start = r"<!doctype html>.{0,400}<title>(Thresher calibration|Operator tables: )"
     return bool(re.match(start, text, re.S))
+
+
+def is_chart(text: str) -> bool:
+    return bool(re.match(r"(<\?xml|<svg).*>prefill attention, speed-up<", text, re.S))

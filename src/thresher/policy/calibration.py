@@ -12,18 +12,26 @@ import numpy as np
 from thresher.errors import ThresherError
 from thresher.policy import rule as sizes
 from thresher.policy.curve import OFF, Curve, Floats, StoredPoint
-from thresher.policy.record import Goal, Record
+from thresher.policy.record import Goal, Quality, Record
 from thresher.policy.rule import LENGTH_STEP, RULES, Phase, Rule
 from thresher.validation import Amount, Count, Share, convert
 
 MEASURED_FROM = 0.75
 """A length's error and KL are measured from this share of it on."""
 
-KL_AIM = 0.75
-"""Thresholds are tuned for this share of a KL budget, to leave room for other texts."""
+KL_AIM, KIND_AIM = 0.75, 0.65
+"""Thresholds are tuned for the first share of a KL budget, and the built-in kind of text that
+suffers most for the second. Outside documents have reached 1.4 times that kind's KL."""
 
 MIN_SPARSITY = 0.05
 """Under a KL budget, a phase that could skip less than this is left dense."""
+
+
+def mean_aim(row: Quality) -> float:
+    """The share of a budget that mean KL is tuned for, on texts that differ as this row's do."""
+    if len(row.kinds or ()) < 2 or min(row.kl, row.worst_kind_kl) <= 0:
+        return KL_AIM
+    return min(KL_AIM, KIND_AIM * row.kl / row.worst_kind_kl)
 
 
 def _settings(rule: Rule) -> dict[str, object]:
@@ -172,10 +180,10 @@ class Calibration:
         )
         if goal.max_kl is None:
             return moved.at_sparsity(goal.target_sparse_ratio or 0.0)
-        aim = KL_AIM * goal.max_kl
-        return replace(
-            moved, bands=tuple(b.at_error(b.error_for(aim), self.rule) for b in self.bands)
-        )
+        aims = {row.length: mean_aim(row) for row in self.record.quality}
+        errors = (b.error_for(aims.get(b.length, KL_AIM) * goal.max_kl) for b in self.bands)
+        pairs = zip(self.bands, errors, strict=True)
+        return replace(moved, bands=tuple(b.at_error(error, self.rule) for b, error in pairs))
 
     def with_screen(self, screen: str) -> Self:
         """The same thresholds, with a quality that is no longer verified."""

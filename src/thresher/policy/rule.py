@@ -152,7 +152,7 @@ BLASST = Rule(
 )
 SAMPLED = Rule(
     "sampled",
-    query_stride=16,
+    query_stride=32,
     decode_screen=DecodeScreen.INT2,
     strides=(16, 32),
     screens=tuple(DecodeScreen),
@@ -160,7 +160,7 @@ SAMPLED = Rule(
     decode_keys=1,
     prefill_floor=1 / 16,
     decode_floor=0.0,
-    decode_error_share=0.2,  # its screen costs more than its keys, so precision is cheap
+    decode_error_share=0.25,  # its screen costs more than its keys, so precision is cheap
     clusters=True,
     format_version=2,
     scratch=("voters", "voter_seeds", "part_outs", "part_sums"),

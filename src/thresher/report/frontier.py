@@ -11,7 +11,7 @@ def speed_against_kl(points: Sequence[Point], title: str) -> str:
     for rule in dict.fromkeys(point.rule for point in points):
         own = [point for point in points if point.rule == rule]
         panel.plot([p.kl for p in own], [p.speedup for p in own], "o-", label=rule)
-        for point in own:
+        for point in (point for point in own if point.sparsity is not None):
             place = point.kl, point.speedup
             panel.annotate(
                 f"{point.sparsity:.0%}", place, (-6, 7), textcoords="offset points", ha="center"
@@ -22,5 +22,5 @@ def speed_against_kl(points: Sequence[Point], title: str) -> str:
     )
     panel.set_title(title, parse_math=False)
     panel.set_ylim(0, 1.15 * max(1, *(point.speedup for point in points)))
-    panel.legend(frameon=False, title="labels: tiles skipped", alignment="left")
+    panel.legend(frameon=False, title="labels: share skipped", alignment="left")
     return to_svg(figure)

@@ -72,12 +72,11 @@ def _decode_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Ten
 
 
 def screen(q: Tensor, run: Run, softmax: Softmax) -> Tensor:
-    """Blocks with any of a chunk's last BLOCK_ROWS queries keep all keys: a question sits there."""
+    """A prompt's last blocks keep all keys, since a question sits there."""
     seen, always = run.entries(1)
-    first = run.items[0]
     if run.phase is Phase.DECODE:
         scores = _decode_scores(q, run, softmax, always)
-    elif first.end + BLOCK_ROWS <= first.request.kv_len:
+    elif not run.items[0].is_last:
         scores = _prefill_scores(q, run, softmax, always)
     else:
         scores = seen.new_full((q.shape[1], *seen.shape), torch.inf, dtype=torch.float32)

@@ -23,6 +23,7 @@ KV_LEN, FIRST_TILE, END_TILE = _words("WorkItem", "kv_len", "first_tile", "end_t
 THRESHOLD_ROW, FIRST_SIBLING, SIBLINGS = _words(
     "WorkItem", "threshold_row", "first_sibling", "siblings"
 )
+(IS_LAST,) = _words("WorkItem", "is_last")
 TOTAL_BLOCKS, TOTAL_PROBES, TOTAL_SPLITS, PREFILL_TILES = _words(
     "Totals", "blocks", "probes", "splits", "prefill_tiles"
 )

@@ -9,6 +9,7 @@ from thresher.attention.backends.triton.items import (
     END_TILE,
     FIRST_SIBLING,
     FIRST_TILE,
+    IS_LAST,
     ITEM_WORDS,
     KV_LEN,
     NUM_ROWS,
@@ -91,12 +92,14 @@ def _store_items(
 
 
 @triton.jit(
-    do_not_specialize=_SCALARS, do_not_specialize_on_alignment=["cu_seqlens_q", "kv_lens", "dense"]
+    do_not_specialize=_SCALARS,
+    do_not_specialize_on_alignment=["cu_seqlens_q", "kv_lens", "dense", "continues"],
 )
 def _plan(
     cu_seqlens_q: tl.tensor,
     kv_lens: tl.tensor,
     dense: tl.tensor,
+    continues: tl.tensor,
     totals: tl.tensor,
     blocks: tl.tensor,
     probes: tl.tensor,
@@ -157,6 +160,9 @@ def _plan(
         tl.store(totals + TOTAL_SPLITS, first_split + num_splits)
         tl.store(totals + PREFILL_TILES, longest)
 
+    last_rows = 2 * BLOCK_ROWS
+    if continues is not None:
+        last_rows = tl.where(tl.load(continues + request) != 0, BLOCK_ROWS, last_rows)
     for start in range(0, num_blocks, WIDTH):
         block, row = first_block + start + lane, (start + lane) * BLOCK_ROWS
         rows, position = tl.minimum(q_len - row, BLOCK_ROWS), kv_len - q_len + row
@@ -169,6 +175,8 @@ def _plan(
             block,
             1,
         )
+        is_last = (q_len - row < last_rows).to(tl.int32)
+        tl.store(blocks + block * ITEM_WORDS + IS_LAST, is_last, start + lane < num_blocks)
     strided, stride = tl.maximum(num_blocks - TAIL_BLOCKS, 0) * EACH, BLOCK_PROBES // EACH
     for start in range(0, num_probes, WIDTH):
         probe = start + lane
@@ -195,6 +203,7 @@ def fill(space: Workspace, step: Step) -> None:
         batch.cu_seqlens_q,
         batch.kv_lens,
         step.dense,
+        step.continues,
         space.totals,
         space.blocks,
         space.probes,

@@ -7,8 +7,8 @@ from torch import Tensor
 from thresher.attention.backends.triton import decode as decoding
 from thresher.attention.backends.triton.arguments import LENGTH_ARGUMENTS, key_arguments
 from thresher.attention.backends.triton.items import (
+    IS_LAST,
     ITEM_WORDS,
-    KV_LEN,
     TOTAL_BLOCKS,
     load_probes,
     load_queries_of,
@@ -41,10 +41,10 @@ SEGMENT_TILES, SEED_HEADS, SEED_STAGES = 32, 4, 3
 @triton.jit
 def _screened_tiles(blocks: tl.tensor, block: tl.tensor) -> tl.tensor:
     """See `screened_tiles` in plan.cuh."""
-    _request, _token, num_rows, position = load_queries_of(blocks, block)
-    is_tail = position + num_rows + BLOCK_ROWS > tl.load(blocks + block * ITEM_WORDS + KV_LEN)
+    _request, _token, _rows, position = load_queries_of(blocks, block)
+    is_last = tl.load(blocks + block * ITEM_WORDS + IS_LAST) != 0
     end_tile = first_local_tile(position)
-    return tl.where(is_tail | (end_tile <= 1), 0, end_tile)
+    return tl.where(is_last | (end_tile <= 1), 0, end_tile)
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS)

@@ -116,7 +116,10 @@ class Builder(Dense):
         graphed = common.max_query_len <= self._graphed_rows
         if not phases or (asked is not None and not graphed and asked.all()):
             return super().build(common_prefix_len, common, fast_build)
-        left = _plan(attention, common, phases, mask)
+        continues = traffic.continues(common, self.device)
+        left = _plan(
+            attention, Step(batch_of(common), phases, common.max_seq_len, None, continues), mask
+        )
         all_ours &= asked is None
         rest = None if all_ours else self._rest.build(common, left, routing, asked)
         if rest is not None and self._all_skip_in(attention, phases):
@@ -134,15 +137,13 @@ class Builder(Dense):
         return self._all_skip[phases]
 
 
-def _plan(
-    attention: SparseAttention, common: Any, phases: tuple[Phase, ...], dense: Tensor | None
-) -> Tensor:
+def _plan(attention: SparseAttention, step: Step, dense: Tensor | None) -> Tensor:
     """Returns the lengths with 0 for ours. To our plan, a `dense` request is padding."""
-    batch = batch_of(common)
     if dense is None:
-        return attention.plan_step(Step(batch, phases, common.max_seq_len))
+        return attention.plan_step(step)
+    batch = step.batch
     others = replace(batch, kv_lens=batch.kv_lens.masked_fill(dense, 0))
-    left = attention.plan_step(Step(others, phases, common.max_seq_len))
+    left = attention.plan_step(step._replace(batch=others))
     return torch.where(dense, batch.kv_lens, left, out=left)  # a graph reads it at this address
 
 

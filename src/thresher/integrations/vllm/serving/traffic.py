@@ -1,4 +1,4 @@
-"""Which of a step's requests asked for dense attention, and counts of where all tokens went."""
+"""What a step's requests are to our plan, and counts of where all tokens went."""
 
 from collections.abc import Container
 from itertools import accumulate
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thresher.integrations.vllm import canary
 from thresher.policy.routing import LONGEST, Routing, route
+from thresher.policy.rule import BLOCK_ROWS
 
 TAKEN = "taken"
 REASONS = ASKED, SHORT_CONTEXT, SHORT_CHUNK, NO_GAIN, UNSUPPORTED = (
@@ -23,6 +24,13 @@ FOLDED_STEPS = 128
 """Steps are counted many at a time, which costs the host least."""
 
 
+def _on(device: torch.device, host: np.ndarray) -> Tensor:
+    """Without waiting for the device."""
+    staged = torch.from_numpy(host)
+    staged = staged.pin_memory() if device.type == "cuda" else staged
+    return staged.to(device, non_blocking=True)
+
+
 class Traffic:
     """The host counts, from its own lengths. Speculation can leave those a few tokens too high."""
 
@@ -30,6 +38,8 @@ class Traffic:
         self._dense_ids: set[str] = set()
         self._rows: list[int] = []  # of the batch, those that asked
         self._mask: tuple[object, np.ndarray, Tensor] | None = None
+        self._prompt_lens: dict[str, int] = {}  # of the prompts that are cut into chunks
+        self._chunked: list[tuple[str, int]] = []  # those in the batch, with their rows
         self._unseen = 0  # this step's tokens, until a builder has seen them
         self._counts = dict.fromkeys((TAKEN, *REASONS), 0)
         self._steps: list[tuple[np.ndarray, np.ndarray, list[int]]] = []
@@ -40,6 +50,10 @@ class Traffic:
         self._counts[UNSUPPORTED] += self._unseen
         self._unseen = scheduled.total_num_scheduled_tokens
         for request in scheduled.scheduled_new_reqs:
+            length, name = len(request.prompt_token_ids or ()), request.req_id
+            self._prompt_lens.pop(name, None)
+            if request.num_computed_tokens + scheduled.num_scheduled_tokens[name] < length:
+                self._prompt_lens[name] = length
             if canary.marked_dense(request):
                 self._dense_ids.add(request.req_id)
             else:
@@ -47,6 +61,21 @@ class Traffic:
         if self._dense_ids or self._rows:
             self._dense_ids = {name for name in self._dense_ids if name in known}
             self._rows = [row for row, name in enumerate(batch) if name in self._dense_ids]
+        if self._prompt_lens or self._chunked:
+            lengths = self._prompt_lens = {k: n for k, n in self._prompt_lens.items() if k in known}
+            self._chunked = [(name, row) for row, name in enumerate(batch) if name in lengths]
+
+    def continues(self, common: Any, device: torch.device) -> Tensor | None:
+        """As `SparseAttention.plan` takes it, or None if it holds for no request."""
+        if not self._chunked or common.seq_lens_cpu_upper_bound is None:
+            return None
+        host, kv_lens = np.zeros(common.num_reqs, bool), common.seq_lens_cpu_upper_bound.numpy()
+        for name, row in self._chunked:
+            if row < len(host) and kv_lens[row] + BLOCK_ROWS <= self._prompt_lens.get(name, 0):
+                host[row] = True
+            else:
+                self._prompt_lens.pop(name, None)
+        return _on(device, host) if host.any() else None
 
     def dense(self, count: int, device: torch.device) -> tuple[np.ndarray, Tensor] | None:
         """Bool `[count]` on the host and on the device, or None if no request asked."""
@@ -54,9 +83,7 @@ class Traffic:
             return None
         if self._mask is None or self._mask[0] != (self._rows, count):
             host = np.isin(np.arange(count), self._rows)
-            staged = torch.from_numpy(host)
-            staged = staged.pin_memory() if device.type == "cuda" else staged
-            self._mask = (self._rows, count), host, staged.to(device, non_blocking=True)
+            self._mask = (self._rows, count), host, _on(device, host)
         return self._mask[1:]
 
     def see(self, common: Any, routing: Routing) -> None:
