@@ -10,6 +10,8 @@ def request_tensors(problem, request):
         cache[pages.long()].flatten(0, 1)[: request.kv_len].transpose(0, 1)
         for cache in (problem.kv.k, problem.kv.v)
     )
+    if (kv := problem.kv).k_scale is not None:
+        k, v = k.double() * kv.k_scale[:, None, None], v.double() * kv.v_scale[:, None, None]
     return q, *(x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
 
 

@@ -17,7 +17,7 @@ from thresher.attention.rules.draws import draws, factors
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
 from thresher.attention.thresholds import Skipping
-from thresher.bench.cases import Problem, planted
+from thresher.bench.cases import Problem, in_fp8, planted
 from thresher.paging.cache import PagedKV
 from thresher.policy import workspace
 from thresher.policy.routing import Routing
@@ -155,15 +155,42 @@ def test_drafts_soft_cap_and_sinks(rows, backend):
     assert stats.sparsity_of("decode") > 0.3
 
 
-def test_an_fp8_cache_is_sampled_by_its_own_keys():
-    problem = planted([(300, 900), (1, 700)], **SMALL, device=DEVICE)
-    scales = torch.tensor([[0.5, 0.1], [0.03, 2.0]], device=DEVICE)
-    k, v = (
-        (x / s[:, None]).to(torch.float8_e4m3fn)
-        for x, s in zip(problem.tensors[1:3], scales, strict=True)
+@pytest.mark.parametrize(
+    ("heads", "rows"),
+    [(16, 4), *(pytest.param(*n, marks=pytest.mark.gpu) for n in [(14, 8), (48, 1)])],
+)
+def test_a_group_with_too_many_rows_decodes_in_teams(heads, rows, backend):
+    lengths = [(rows, 900), (1, 65), (max(rows - 1, 1), 577)]
+    problem = with_copy(planted(lengths, **SMALL | {"num_q_heads": heads}, device=DEVICE))
+    layer = Layer(problem, backend, SAMPLED, skipping_of(heads), routing=Routing(rows))
+    assert layer.space.sizes.teams > 2
+    assert check_kernels(layer).sparsity_of("decode") > 0.3
+    out, _ = Layer(problem, backend, SAMPLED, routing=Routing(rows)).assert_matches_reference()
+    assert oracles.row_error(out, oracles.dense(problem)) < 1.5 * torch.finfo(out.dtype).eps
+
+
+@pytest.mark.parametrize("softcap", [0.0, pytest.param(30.0, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("options", [SHAPES[0], *SHAPES[2:5]])
+def test_kernels_match_the_reference_over_fp8(options, softcap, backend):
+    """Keys have a scale for each head, and values one for all, as vLLM mostly has."""
+    problem, heads = planted(**options, sparsity=0.3, device=DEVICE), options["num_kv_heads"]
+    k_scale = torch.linspace(0.07, 3, heads, device=DEVICE)
+    problem = with_copy(in_fp8(problem, k_scale, k_scale.new_tensor(40.0).expand(heads)))
+    softmax, skipping = (
+        Softmax(options["head_dim"] ** -0.5, softcap),
+        skipping_of(problem.q.shape[1]),
     )
-    problem = replace(problem, kv=PagedKV(k, v, *scales))
-    assert check_kernels(Layer(problem, "triton", SAMPLED, skipping_of(4))).sparsity > 0.1
+    stats = check_kernels(Layer(problem, backend, SAMPLED, skipping, softmax))
+    assert min(map(stats.sparsity_of, Phase)) > 0.05
+    out, _ = Layer(problem, backend, SAMPLED, 0.0).assert_matches_reference()
+    assert oracles.row_error(out, oracles.dense(problem)) < 1.5 * torch.finfo(out.dtype).eps
+
+
+def test_an_fp8_cache_without_a_copy_is_sampled_by_its_own_keys(backend):
+    scales = torch.tensor([[0.5, 0.1], [0.03, 2.0]], device=DEVICE)
+    problem = in_fp8(planted([(300, 900), (1, 700)], **SMALL, device=DEVICE), *scales)
+    assert check_kernels(Layer(problem, backend, SAMPLED, skipping_of(4))).sparsity > 0.1
+    Layer(problem, backend, SAMPLED).assert_matches_reference()
 
 
 def test_passes_and_one_page_of_any_size(monkeypatch, backend):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +18,8 @@ from thresher.attention import backends, replay
 from thresher.attention.rules import screened
 from thresher.bench.cases import planted
 from thresher.gpu.devices import is_hopper
+from thresher.paging import key_copy
+from thresher.paging.cache import PagedKV
 from thresher.policy import checkpoint, rule
 from thresher.policy.rule import Phase
 
@@ -195,6 +198,31 @@ def test_written_tokens_reach_the_pages_and_the_key_copy():
     assert stats.sparsity > exact.sparsity - 0.1 > 0.2
 
 
+def test_an_fp8_cache_is_written_through_its_scales_and_copied_as_the_real_keys():
+    problem = problem_of([(1, 900)])
+    scales = {"k_scale": problem.q.new_tensor([0.25]).float()}
+    scales["v_scale"] = scales["k_scale"] / 64  # some values are then too large
+    attention = build(threshold=1e-5, rule="sampled", kv_dtype=torch.float8_e4m3fn)
+    page, row = problem.kv.places(problem.batch.page_table[0], 900)
+    new = problem.kv.k[page, row], problem.kv.v[page, row]
+    k, v = (torch.zeros_like(problem.kv.k, dtype=torch.float8_e4m3fn) for _ in range(2))
+    with pytest.raises(ThresherError, match="which needs them"):
+        attention.new_key_copy(k)
+    copy = attention.new_key_copy(k, scales["k_scale"])
+    attention.write(page * 16 + row, *new, k, v, copy, **scales)
+    for pages, rows, scale in zip((k, v), new, scales.values(), strict=True):
+        expected = (rows / scale).clamp(-448, 448).to(pages.dtype)
+        assert torch.equal(pages[page, row].float(), expected.float())
+    assert v.float().max() == 448
+    stored = replace(problem, kv=PagedKV(k, v, **scales))
+    for own in copy, attention.new_key_copy(k, scales["k_scale"]):
+        back = key_copy.read(own, 64, page, row).transpose(0, 1)
+        assert (back - new[0]).norm() < 0.5 * new[0].float().norm()
+        out, stats = run(attention, stored, key_copy=own, **scales)
+        assert oracles.row_error(out, oracles.dense(stored)) < 5e-3
+        assert stats.sparsity > 0.4
+
+
 @pytest.mark.parametrize(
     "lengths", [[(1, 2000), (1, 1500)], [(1100, 2000)]], ids=["decode", "prefill"]
 )
@@ -244,6 +272,7 @@ def test_the_backend_says_why_it_was_chosen():
     assert re.match(
         "triton: .*since the cache is FP8", str(build(kv_dtype=torch.float8_e4m3fn).backend)
     )
+    assert build(kv_dtype=torch.float8_e4m3fn, rule="sampled").backend.name == "sm90"
     problem = problem_of([(1, 100)])
     problem.q.set_(problem.q.new_zeros(200).untyped_storage(), 1, (1, 2, 64))
     with pytest.raises(ThresherError, match="16-byte aligned"):

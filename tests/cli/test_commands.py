@@ -7,8 +7,9 @@ import sys
 
 import pytest
 import tiny
+import torch
 
-from thresher.bench import kernels
+from thresher.bench import planted
 from thresher.cli import ours
 from thresher.cli.main import main
 from thresher.cli.options import token_count
@@ -234,8 +235,8 @@ def test_bench_times_planted_and_real_data(thresher, model_folder, calibration_f
 
 
 def test_bench_does_not_time_a_wrong_output(monkeypatch):
-    right = kernels.paged_attention
-    monkeypatch.setattr(kernels, "paged_attention", lambda *a, **k: right(*a, **k) * 1.1)
+    right = planted.paged_attention
+    monkeypatch.setattr(planted, "paged_attention", lambda *a, **k: right(*a, **k) * 1.1)
     with pytest.raises(RuntimeError, match="was not timed"):
         main(["bench", "--num-q-heads", "2", "--num-kv-heads", "1"])
 
@@ -482,3 +483,19 @@ def test_bench_times_a_users_documents(thresher, model_folder, sampled_file, tmp
     (tmp_path / "a.txt").write_text(letters(1500, 1))
     assert main([*map(str, flags), "--prompts-file", "a.txt"]) == 1
     assert "no distinct text of 2048 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "case"),
+    [
+        ("--fp8", "decode 2 x 2048, int2"),
+        ("--rule screened", "decode 2 x 2048, int4"),
+        ("--draft-tokens 3", "decode 2 x 2048, 3 drafts, int2"),
+    ],
+)
+def test_bench_times_other_kernels_on_planted_data(flags, case, capsys):
+    if torch.cuda.is_available():
+        pytest.skip("a GPU has other cases")
+    assert main(f"bench {flags} --num-q-heads 8 --num-kv-heads 1 --json".split()) == 0
+    last = json.loads(capsys.readouterr().out)["results"][-1]
+    assert (last["case"], last["sparsity"] > 0.7, last["error"] < 0.01) == (case, True, True)

@@ -43,6 +43,8 @@ def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype
         builds.sampled_decode,
     ):
         check_build(build(sampled), 90)
+    for build in builds.attend, builds.sampled_screen, builds.sampled_decode:
+        check_build(build(sampled._replace(fp8=True, teams_per_head=3)), 90)
 
 
 @pytest.mark.parametrize("misread", ["i64 copy_stride;", "int num_heads, page_size;"])
@@ -60,6 +62,8 @@ def test_arguments_that_python_would_misplace_do_not_compile(monkeypatch, misrea
 def test_key_copy_kernels_compile(capability, head_dim):
     for bits in 2, 4:
         check_build(key_copy_launch.store_build(head_dim, capability == 90, bits), capability)
+    if capability > 80:
+        check_build(key_copy_launch.store_build(head_dim, capability == 90, 2, True), capability)
     check_build(key_copy_launch.vote_build(head_dim, capability == 90, True, 2), capability)
 
 

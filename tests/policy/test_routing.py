@@ -3,13 +3,14 @@ from hypothesis import strategies as st
 
 from thresher.policy import checkpoint
 from thresher.policy.routing import NEVER, BreakEven, Routing
+from thresher.policy.rule import MAX_DECODE_ROWS, SAMPLED, SCREENED
 
 
 def test_requests_are_taken_only_where_skipping_pays(calibration_file):
     policy = checkpoint.load(calibration_file)
 
     def choose(prefill=0.15, decode=0.15, heads=32, drafts=0, max_len=4096):
-        routing = Routing.for_engine(heads, 4, drafts)
+        routing = Routing.for_engine(SCREENED, heads, 4, drafts)
         return routing.where_it_pays(policy, BreakEven(prefill, decode), max_len)
 
     assert choose().min_prefill_len == 768
@@ -19,6 +20,15 @@ def test_requests_are_taken_only_where_skipping_pays(calibration_file):
     assert choose(heads=4).min_prefill_rows == 2048
     assert choose(drafts=3).max_decode_rows == 4
     assert choose(drafts=4).max_decode_rows == 1
+
+
+@given(st.integers(1, 64), st.integers(0, 15))
+def test_sampled_decode_takes_any_group_with_its_drafts_in_the_fewest_teams(group, drafts):
+    rows = Routing.for_decode(SAMPLED, group, drafts).max_decode_rows
+    heads = SAMPLED.team_heads(group, rows)
+    assert rows == 1 + drafts
+    assert group % heads == 0 and heads * rows <= MAX_DECODE_ROWS
+    assert all(group % more for more in range(heads + 1, MAX_DECODE_ROWS // rows + 1))
 
 
 LIMITS = st.sampled_from([0, 2, 5, 9, NEVER])

@@ -35,6 +35,8 @@ def with_key_copy(kv: PagedKV, bits: int) -> PagedKV:
     if not bits:
         return kv
     kv, keys = replace(kv, key_copy=key_copies.empty(kv.k, bits)), kv.k.flatten(0, 1)
+    if kv.k_scale is not None:
+        keys = keys.bfloat16().mul_(kv.k_scale[:, None])
     slots = torch.arange(len(keys), device=keys.device)
     with torch.cuda.device_of(keys), torch.no_grad():
         backends.writer(keys.device)(kv, slots, keys, None)
@@ -99,12 +101,13 @@ class SparseAttention:
         device = torch.empty(0, device=device).device  # with its index
         first_head = count(first_head, "first_head", 0)
         heads = range(first_head, first_head + capacity.num_q_heads)
-        routing = Routing.for_decode(capacity.group, count(draft_tokens, "draft_tokens", 0))
+        drafts = count(draft_tokens, "draft_tokens", 0)
         skipping: ByLayer
         if calibration is None:
             chosen = (SCREENED if rule is None else find_rule(rule)).with_settings(
                 None, decode_screen
             )
+            routing = Routing.for_decode(chosen, capacity.group, drafts)
             skipping = given_thresholds(threshold, decode_threshold, heads, device)
         elif threshold is None and decode_threshold is None and rule is None:
             path = Path(calibration)
@@ -112,7 +115,8 @@ class SparseAttention:
             policy = policy.with_screen(decode_screen) if decode_screen else policy
             if policy.record:
                 checks.heads_of(policy.record.shape, capacity, heads)
-            chosen, routing = policy.rule, routing.where_calibrated(policy)
+            chosen = policy.rule
+            routing = Routing.for_decode(chosen, capacity.group, drafts).where_calibrated(policy)
             skipping = Calibrated(policy, heads, capacity.max_kv_len, device).load()
         else:
             raise ThresherError("give either a calibration or a threshold and its rule, not both")
@@ -219,11 +223,13 @@ class SparseAttention:
                 self.attend(layer, q, kv, out, softmax, stats)
         return out
 
-    def new_key_copy(self, k_pages: Tensor) -> Tensor:
+    def new_key_copy(self, k_pages: Tensor, k_scale: Tensor | None = None) -> Tensor:
         """The key copy of a layer's keys as they are now. `write` keeps it up to date."""
-        self._check_pages(k_pages, self.spec.dtype)
+        kv = PagedKV(k_pages, k_pages, k_scale, k_scale)
+        self._check_pages(k_pages, self.spec.kv_dtype)
+        checks.scales(self.spec, kv)
         bits = self.spec.rule.decode_screen.bits or DecodeScreen.INT4.bits
-        copy = with_key_copy(PagedKV(k_pages, k_pages), bits).key_copy
+        copy = with_key_copy(kv, bits).key_copy
         assert copy is not None
         return copy
 
@@ -235,12 +241,15 @@ class SparseAttention:
         k_pages: Tensor,
         v_pages: Tensor,
         key_copy: Tensor,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
     ) -> None:
         """Stores new keys and values, `[tokens, num_kv_heads, head_dim]`, in a layer's pages and
-        key copy. `slots`, `[tokens]` int64, are page * page_size + row; -1 is not written."""
-        kv = PagedKV(k_pages, v_pages, key_copy=key_copy)
-        self._check_pages(k_pages, self.spec.dtype)
-        checks.new_tokens(kv, slots, k, v)
+        key copy. `slots`, `[tokens]` int64, are page * page_size + row; -1 is not written. An
+        FP8 cache gets them divided by its scales."""
+        kv = PagedKV(k_pages, v_pages, k_scale, v_scale, key_copy)
+        self._check_pages(k_pages, self.spec.kv_dtype)
+        checks.new_tokens(self.spec, kv, slots, k, v)
         with self._on_device(), torch.no_grad():
             backends.writer(k.device)(kv, slots.contiguous(), k, v)
 

@@ -62,13 +62,19 @@ def pages(spec: Spec, page_size: int, k_pages: Tensor, dtype: torch.dtype) -> No
     _is_as_built("k_pages", k_pages, shape, dtype, spec.device)
 
 
+def scales(spec: Spec, kv: PagedKV) -> None:
+    if (kv.k_scale is None) != (spec.kv_dtype == spec.dtype):
+        raise ThresherError("k_scale and v_scale are for an FP8 cache, which needs them")
+    if kv.k_scale is not None:
+        check_by_head("k_scale", kv.k_scale, kv.num_kv_heads, spec.device)
+
+
 def layer(spec: Spec, q: Tensor, kv: PagedKV, out: Tensor | None, softmax: Softmax) -> None:
     capacity = spec.capacity
     kv.check(q)
     _is_as_built("q", q, (capacity.num_q_heads, capacity.head_dim), spec.dtype, spec.device)
     _within(q.shape[0], "tokens", capacity.max_tokens, "max_tokens")
-    if (kv.k_scale is None) != (spec.kv_dtype == spec.dtype):
-        raise ThresherError("k_scale and v_scale are for an FP8 cache, which needs them")
+    scales(spec, kv)
     if not 0 < softmax.scale < math.inf:
         raise ThresherError(f"softmax_scale must be a positive number; got {softmax.scale}")
     if not 0 <= softmax.softcap < math.inf:
@@ -80,9 +86,12 @@ def layer(spec: Spec, q: Tensor, kv: PagedKV, out: Tensor | None, softmax: Softm
         raise ThresherError("out must have q's shape, dtype and device, and stride 1 at the end")
 
 
-def new_tokens(kv: PagedKV, slots: Tensor, k: Tensor, v: Tensor) -> None:
+def new_tokens(spec: Spec, kv: PagedKV, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    scales(spec, kv)
     for new in k, v:
         kv.check(new)
+        if new.dtype != spec.dtype:
+            raise ThresherError(f"k and v must be {spec.dtype}; got {new.dtype}")
     if not k.shape == v.shape == (*slots.shape, *kv.k.shape[2:]):
         raise ThresherError("k and v must be [tokens, num_kv_heads, head_dim], and slots [tokens]")
     if (slots.dtype, slots.device) != (torch.int64, k.device):

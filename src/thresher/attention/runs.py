@@ -54,6 +54,7 @@ class Run:
     v: Tensor
     layer: int
     first_head: int
+    team_heads: int = 1  # the query heads that share a list
     copied_k: Tensor | None = None  # as the key copy gives them back
     copy_bits: int = 0
 
@@ -108,6 +109,7 @@ def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
             is_last = q_len - row < (1 if continues else 2) * BLOCK_ROWS
             block = WorkItem(request, token + row, rows, start + row, skips, stride, is_last)
             yield Run(phase, [block], k, v, *where)
+    team_heads = rule.team_heads(call.group, routing.max_decode_rows)
     for items in decodes.values():
         pages = batch.page_table[items[0].request.number]
         length = max(item.end for item in items)
@@ -117,6 +119,5 @@ def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
             None if copy is None else key_copy.read(copy, call.head_dim, *kv.places(pages, length))
         )
         for first in range(0, len(items), BLOCK_ROWS):
-            yield Run(
-                Phase.DECODE, items[first : first + BLOCK_ROWS], k, v, *where, copied, kv.copy_bits
-            )
+            own = items[first : first + BLOCK_ROWS]
+            yield Run(Phase.DECODE, own, k, v, *where, team_heads, copied, kv.copy_bits)

@@ -24,7 +24,7 @@ class Workspace:
     next_item: Tensor  # [1], from which a persistent grid claims work
     next_split: Tensor  # [1], the same for decode; 0 between kernels
     split_lists: Tensor  # [1], how many of the first lists in `order` are cut into parts
-    arrivals: Tensor  # [requests, num_kv_heads], splits that have finished; 0 between kernels
+    arrivals: Tensor  # [requests, teams], splits that have finished; 0 between kernels
 
     # Scratch, which holds nothing from one layer to the next.
     scores: Tensor  # room for [pass_blocks, num_q_heads, entries]

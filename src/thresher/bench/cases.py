@@ -62,6 +62,19 @@ def paged(
     return Problem(q, PagedKV(*cache.chunk(2, -1)), batch)
 
 
+def in_fp8(problem: Problem, k_scale: Tensor, v_scale: Tensor) -> Problem:
+    """With the cache divided by these scales, `[num_kv_heads]`, and its layout kept."""
+    k, v = problem.kv.k, problem.kv.v
+    both = torch.empty_strided(
+        (*k.shape[:3], 2 * k.shape[3]), k.stride(), dtype=torch.float8_e4m3fn, device=k.device
+    )
+    new_k, new_v = both.chunk(2, -1)
+    kv = PagedKV(new_k, new_v, k_scale, v_scale)
+    kv.k.copy_(k / k_scale[:, None])
+    kv.v.copy_(v / v_scale[:, None])
+    return Problem(problem.q, kv, problem.batch)
+
+
 def planted(
     lengths: Sequence[tuple[int, int]],
     *,

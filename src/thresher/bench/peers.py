@@ -22,10 +22,11 @@ class Peer(NamedTuple):
     run: Callable[[], Tensor]
 
 
-def dense_peer(problem: Problem, scale: float) -> Peer:
-    """vLLM's FlashAttention over the same pages, or without vLLM, PyTorch's SDPA."""
+def dense_peer(problem: Problem, scale: float, portable: bool = False) -> Peer:
+    """vLLM's FlashAttention over the same pages, or without vLLM, PyTorch's SDPA. If `portable`,
+    it is the version that GPUs other than Hopper run."""
     if problem.q.is_cuda and find_spec("vllm"):
-        return _flash_attention(problem, scale)
+        return _flash_attention(problem, scale, portable)
     return _sdpa(problem, scale)
 
 
@@ -65,12 +66,19 @@ def modelopt_peer(problem: Problem, threshold: float | None, **options: object) 
     return Peer("ModelOpt", run)
 
 
-def _flash_attention(problem: Problem, scale: float) -> Peer:
+def _flash_attention(problem: Problem, scale: float, portable: bool) -> Peer:
     from vllm.vllm_flash_attn import flash_attn_varlen_func, is_fa_version_supported
 
-    version = 3 if is_fa_version_supported(3) else 2
+    version = 3 if is_fa_version_supported(3) and not portable else 2
     q, k, v, page_table, cu_seqlens_q, kv_lens = problem.tensors
     max_q_len, max_kv_len = int(cu_seqlens_q.diff().max()), int(kv_lens.max())
+    scales = {}
+    if problem.kv.k_scale is not None and problem.kv.v_scale is not None:
+        own = torch.ones_like(problem.kv.k_scale), problem.kv.k_scale, problem.kv.v_scale
+        scales = {
+            f"{x}_descale": s.expand(len(kv_lens), -1) for x, s in zip("qkv", own, strict=True)
+        }
+        q = q.to(k.dtype)
 
     def run() -> Tensor:
         return flash_attn_varlen_func(
@@ -85,6 +93,7 @@ def _flash_attention(problem: Problem, scale: float) -> Peer:
             softmax_scale=scale,
             causal=True,
             fa_version=version,
+            **scales,
         )
 
     return Peer(f"FlashAttention {version}", run)

@@ -91,7 +91,7 @@ class Collector:
     ) -> None:
         """`q` holds the segment's queries, which are `rows` of the chunk being run."""
         rule, window = self.rules[0], segment.window
-        group = q.shape[1] // kv.num_kv_heads if rule.shares_decode_lists else 1
+        group = rule.team_heads(q.shape[1] // kv.num_kv_heads, 1) if rule.shares_decode_lists else 1
         k, v = kv.gather(segment.pages, segment.end)
 
         def screen(q: Tensor, batch: RaggedBatch, rule: Rule) -> tuple[Tensor, Tensor]:

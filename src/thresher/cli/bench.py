@@ -19,6 +19,7 @@ from thresher.integrations.vllm.serve import stock_server, thresher_server, with
 from thresher.models.config import ModelConfig, load_config
 from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
+from thresher.policy.rule import SAMPLED, SCREENED, find_rule
 
 SERVER_MEMORY_SHARE = 0.4
 """Two servers share the GPU."""
@@ -36,21 +37,29 @@ def _texts(
     return [piece.tokens for piece in pieces]
 
 
-def _planted(modelopt: bool, **shape: int) -> list[Any]:
+def _planted(
+    modelopt: bool, rule: str | None, portable: bool, fp8: bool, drafts: int, /, **shape: int
+) -> list[Any]:
     import torch
 
-    from thresher.bench.kernels import bench_planted
+    from thresher.bench.planted import Variant, bench_planted
 
     device = torch.device("cuda" if engines.on_gpu() else "cpu")
-    if modelopt and device.type != "cuda":
-        raise ThresherError("--modelopt needs a GPU")
-    return list(bench_planted(device, output.track, modelopt, **shape))
+    if (modelopt or portable) and device.type != "cuda":
+        raise ThresherError(f"{'--modelopt' if modelopt else '--portable'} needs a GPU")
+    if portable and fp8:
+        raise ThresherError("--portable is timed beside FlashAttention 2, which takes no --fp8")
+    variant = None
+    if rule or portable or fp8 or drafts:
+        chosen = find_rule(rule) if rule else SCREENED if portable else SAMPLED
+        variant = Variant(chosen, "triton" if portable else None, fp8, drafts)
+    return list(bench_planted(device, output.track, modelopt, variant, **shape))
 
 
 def _real(
     config: ModelConfig, policy: Policy, text: list[int], page_size: int, trust: bool
 ) -> list[Any]:
-    from thresher.bench.kernels import bench_real
+    from thresher.bench.real import bench_real
     from thresher.integrations.transformers_engine import TransformersEngine
 
     return bench_real(TransformersEngine(config, trust_remote_code=trust), policy, text, page_size)
@@ -211,6 +220,14 @@ def command(
     num_q_heads: Annotated[int, typer.Option(min=1, max=256, help="Of planted data.")] = 32,
     num_kv_heads: Annotated[int, typer.Option(min=1, max=256, help="Of planted data.")] = 8,
     head_dim: Annotated[int, typer.Option(min=16, max=256, help="Of planted data.")] = 128,
+    rule: Annotated[str | None, typer.Option(help="Time this rule on planted data.")] = None,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="The same for Triton's kernels and FlashAttention 2.")
+    ] = False,
+    fp8: Annotated[bool, typer.Option("--fp8", help="The same for an FP8 cache.")] = False,
+    draft_tokens: Annotated[
+        int, typer.Option(min=0, max=15, help="The same for steps with so many drafts.")
+    ] = 0,
     block_size: Annotated[int, typer.Option(min=16, max=4096, help="Tokens per page.")] = 16,
     tensor_parallel_size: Annotated[
         int | None,
@@ -222,6 +239,9 @@ def command(
     """Time our attention beside FlashAttention 3, or without vLLM, beside PyTorch's SDPA."""
     if tensor_parallel_size and (model or "").lower() != "dsa":
         raise ThresherError("--tensor-parallel-size is for `bench dsa`; servers take --vllm-flags")
+    variant = rule, portable, fp8, draft_tokens
+    if model and any(variant):
+        raise ThresherError("--rule, --portable, --fp8 and --draft-tokens take no MODEL")
     if (compare or peers) and not chart:
         raise ThresherError("--compare and --peers need --chart")
     if model is None or model.lower() == "dsa":
@@ -233,7 +253,7 @@ def command(
         if model:
             return bench_dsa.run(tensor_parallel_size, as_json, _machine)
         shape = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
-        _print(_planted(modelopt, **shape, page_size=block_size), False, as_json, None)
+        _print(_planted(modelopt, *variant, **shape, page_size=block_size), False, as_json, None)
         return
     from thresher.bench.serving import DECODE_TOKENS
 

@@ -92,6 +92,13 @@ DEVICE float2 from_bfloat16(u32 pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
+// Two numbers as e4m3, in the low half. What is too large becomes the largest.
+DEVICE u32 to_e4m3(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // A pair of DTYPE.
 DEVICE float2 unpack(u32 pair) {
   float2 values = from_bfloat16(pair);

@@ -84,6 +84,19 @@ DEVICE void copy_chunk(u32 target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+// The same for 8 bytes, which cannot go past L1.
+DEVICE void copy_half_chunk(u32 target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
+}
+
+// Closes a group of the chunks that this thread has started to copy.
+DEVICE void commit_chunks() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait_for_chunks() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 // The barrier's phase then also waits for the chunks that this thread has started to copy.
 DEVICE void barrier_await_chunks(u64& barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
@@ -163,4 +176,14 @@ DEVICE void mma(float* d, const u32* a, u64 b, int add) {
                                    "}, {%64,%65,%66,%67}, %68, add, 1, 1, %70;\n}"
                  : ACC32(d, 0), ACC32(d, 32)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(TRANSPOSE));
+}
+
+// d[64, 64] (+)= a[64, 32] b[64, 32]^T in e4m3, with a in registers.
+DEVICE void mma_e4m3(float* d, const u32* a, u64 b, int add) {
+  asm volatile(
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %37, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" LOW32
+      "}, {%32,%33,%34,%35}, %36, add, 1, 1;\n}"
+      : ACC32(d, 0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
 }

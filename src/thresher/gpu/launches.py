@@ -15,12 +15,18 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def _address(value: object) -> object:
+    if isinstance(value, tuple) and isinstance(value[0], Tensor):
+        return tuple(map(_address, value))
+    return value.data_ptr() if isinstance(value, Tensor) else value
+
+
 def launch_triton(kernel: Any, grid: tuple[int, int, int], **arguments: Any) -> Launch:
     """Runs a Triton kernel once. `arguments` may include options such as `num_stages`."""
     compiled = kernel[grid](**arguments)
     if compiled is None:  # Triton's interpreter has nothing to keep
         return lambda: kernel[grid](**arguments)
     values = [arguments[name] for name in kernel.arg_names]
-    values = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
+    values = [_address(value) for value in values]
     device = torch.cuda.current_device()
     return lambda: compiled[grid](*values, stream=current_stream(device))

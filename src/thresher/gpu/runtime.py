@@ -127,23 +127,25 @@ def kernel(_device: int, build: Callable[..., Build], *variant: Hashable) -> Ker
 
 
 def tensor_map(pages: Tensor, box_rows: int) -> bytes:
-    """Describes 16-bit `[pages, rows, heads, head_dim]` to the copy engine, in 64-column boxes.
+    """Describes `[pages, rows, heads, head_dim]` to the copy engine, in boxes 128 bytes wide.
 
     cuda.core's tensor maps do not give their bytes, which a kernel's `Params` holds.
     """
-    return _encode(pages.data_ptr(), pages.shape, pages.stride(), box_rows)
+    return _encode(pages.data_ptr(), pages.shape, pages.stride(), pages.itemsize, box_rows)
 
 
 @lru_cache(maxsize=1024)
-def _encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> bytes:
+def _encode(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, box_rows: int
+) -> bytes:
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
             4,
             address,
             [driver.cuuint64_t(shape[axis]) for axis in (3, 1, 2, 0)],
-            [driver.cuuint64_t(2 * strides[axis]) for axis in (1, 2, 0)],
-            [driver.cuuint32_t(size) for size in (64, box_rows, 1, 1)],
+            [driver.cuuint64_t(itemsize * strides[axis]) for axis in (1, 2, 0)],
+            [driver.cuuint32_t(size) for size in (128 // itemsize, box_rows, 1, 1)],
             [driver.cuuint32_t(1)] * 4,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

@@ -21,9 +21,9 @@ def location(tensor: Tensor | None) -> tuple[object, ...] | None:
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    """Whether every row of 16-bit numbers starts on its own 16-byte boundary."""
+    """Whether every row starts on its own 16-byte boundary."""
     return not tensor.data_ptr() % 16 and all(
-        step and not step % 8 for step in tensor.stride()[:-1]
+        step and not step * tensor.itemsize % 16 for step in tensor.stride()[:-1]
     )
 
 
@@ -43,7 +43,7 @@ class PagedKV:
     """Keys and values as `[pages, page_size, num_kv_heads, head_dim]`, any strides but the last.
 
     An FP8 cache comes with float32 scales, `[num_kv_heads]`: real value = stored value * scale.
-    `key_copy` is laid out as `paging.key_copy` says.
+    `key_copy` is of the real keys, and laid out as `paging.key_copy` says.
     """
 
     k: Tensor
@@ -82,6 +82,14 @@ class PagedKV:
             return rows if scale is None else rows * scale[:, None, None]
 
         return read(self.k, self.k_scale), read(self.v, self.v_scale)
+
+    def store(self, page: Tensor, row: Tensor, keys: Tensor, values: Tensor) -> None:
+        """`[tokens, kv_heads, head_dim]`. What is too large for FP8 becomes its largest number."""
+        for cache, scale, new in (self.k, self.k_scale, keys), (self.v, self.v_scale, values):
+            if scale is not None:
+                largest = torch.finfo(cache.dtype).max
+                new = (new / scale[:, None]).clamp(-largest, largest).to(cache.dtype)
+            cache[page, row] = new
 
     def check(self, q: Tensor) -> None:
         """Raises unless `q`, `[tokens, num_q_heads, head_dim]`, can attend to this cache."""

@@ -76,7 +76,8 @@ class Scenario:
         if self.policy is None:
             return None
         rule, shortest = self.policy.rule, self.policy.min_length(Phase.DECODE)
-        kept = self.kv_dtype in ("auto", "float16", "bfloat16") and self.dtype_bytes == 2
+        fp8 = self.kv_dtype in ("fp8", "fp8_e4m3") and self.hopper and rule.decode_keys == 1
+        kept = (fp8 or self.kv_dtype in ("auto", "float16", "bfloat16")) and self.dtype_bytes == 2
         kept &= not self.settings.kv_offloading_size and not self.blackwell  # it has FlashInfer
         read = shortest and shortest <= self.max_len and (self.hopper or rule.decode_keys > 1)
         return rule.with_settings(decode_screen=None if kept and read else DecodeScreen.EXACT)

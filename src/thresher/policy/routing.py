@@ -5,17 +5,13 @@ from typing import Any, NamedTuple, Self
 
 from thresher.integers import cdiv
 from thresher.policy.checkpoint import Policy
-from thresher.policy.rule import BLOCK_ROWS, Phase
+from thresher.policy.rule import BLOCK_ROWS, MAX_DECODE_ROWS, Phase, Rule
 
 NEVER = 2**31 - 1
 """A minimum that no request reaches."""
 
 LONGEST = NEVER - 1
 """A length that reaches every other minimum."""
-
-MAX_DECODE_ROWS = 16
-"""The most query heads per KV head, times tokens per request, that decode shares a list among.
-More would vote to keep too much."""
 
 MIN_PREFILL_ITEMS = 64
 """Prefill is not split along the keys, so fewer (block, head) pairs leave a GPU idle."""
@@ -56,15 +52,16 @@ class Routing:
     skip_decode_len: int = 0
 
     @classmethod
-    def for_decode(cls, group: int, draft_tokens: int) -> Self:
-        """Takes every request. Steps with drafts count as decode if their rows fit."""
-        return cls(1 + draft_tokens if group * (1 + draft_tokens) <= MAX_DECODE_ROWS else 1)
+    def for_decode(cls, rule: Rule, group: int, draft_tokens: int) -> Self:
+        """Takes every request. Steps with drafts count as decode if a team's rows fit."""
+        rows = 1 + draft_tokens
+        return cls(rows if rule.team_heads(group, rows) * rows <= MAX_DECODE_ROWS else 1)
 
     @classmethod
-    def for_engine(cls, num_q_heads: int, group: int, draft_tokens: int) -> Self:
+    def for_engine(cls, rule: Rule, num_q_heads: int, group: int, draft_tokens: int) -> Self:
         """Leaves the prefill chunks that are too short to fill a GPU."""
-        blocks = max(cdiv(MIN_PREFILL_ITEMS, num_q_heads), MIN_PREFILL_BLOCKS)
-        return replace(cls.for_decode(group, draft_tokens), min_prefill_rows=blocks * BLOCK_ROWS)
+        rows = max(cdiv(MIN_PREFILL_ITEMS, num_q_heads), MIN_PREFILL_BLOCKS) * BLOCK_ROWS
+        return replace(cls.for_decode(rule, group, draft_tokens), min_prefill_rows=rows)
 
     def where_it_pays(self, policy: Policy, break_even: BreakEven, max_len: int) -> Self:
         """Also leaves the lengths at which `policy` skips too little."""

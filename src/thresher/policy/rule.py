@@ -26,6 +26,10 @@ BLOCK_PROBES = max(QUERY_STRIDES)
 PROBE_ROWS = BLOCK_ROWS // BLOCK_PROBES
 """A probe is the queries of a block that share a remainder modulo BLOCK_PROBES."""
 
+MAX_DECODE_ROWS = 16
+"""The most query heads, times tokens per request, that decode shares a list among. More would vote
+to keep too much."""
+
 LENGTH_STEP = 256
 """Thresholds are tabulated every so many visible keys."""
 
@@ -86,6 +90,7 @@ class Rule:
     clusters: bool = False  # whether voters are the means of a block's clusters, not its queries
     span: int = 1  # entries that are decided and counted as one tile
     shares_decode_lists: bool = True  # among the query heads of a KV head
+    splits_groups: bool = False  # into several teams, if one would have too many rows
     from_modelopt: bool = False  # calibrated and stored as ModelOpt does
     format_version: int = 1  # the first of our calibration's that has it
     scratch: tuple[str, ...] = ()  # its own buffers, of those in `policy.workspace`
@@ -100,6 +105,11 @@ class Rule:
 
     def min_probability(self, phase: Phase) -> float:
         return self.prefill_floor if phase is Phase.PREFILL else self.decode_floor
+
+    def team_heads(self, group: int, rows: int) -> int:
+        """How many of a KV head's query heads decode together, with so many tokens a request."""
+        most = max(MAX_DECODE_ROWS // rows, 1) if self.splits_groups else group
+        return max(heads for heads in range(1, most + 1) if not group % heads)
 
     @property
     def block_voters(self) -> int:
@@ -162,6 +172,7 @@ SAMPLED = Rule(
     decode_floor=0.0,
     decode_error_share=0.25,  # its screen costs more than its keys, so precision is cheap
     clusters=True,
+    splits_groups=True,
     format_version=2,
     scratch=("voters", "voter_seeds", "part_outs", "part_sums"),
 )

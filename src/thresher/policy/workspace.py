@@ -144,10 +144,18 @@ class Sizes:
         return [self.narrowed(n) for n in set(map(self.line_keys, lengths))]
 
     @cached_property
+    def team_heads(self) -> int:
+        return self.rule.team_heads(self.capacity.group, self.routing.max_decode_rows)
+
+    @property
+    def teams(self) -> int:
+        return self.capacity.num_q_heads // self.team_heads
+
+    @cached_property
     def target_splits(self) -> int:
         """Decode is cut along the keys into about so many work items, in each of its rounds."""
         each = HOPPER_DECODE_CTAS[self.capacity.head_dim] if self.hopper else TRITON_DECODE_ITEMS
-        return cdiv(each * self.multiprocessors * 15 // 16, self.capacity.num_kv_heads)
+        return cdiv(each * self.multiprocessors * 15 // 16, self.teams)
 
     @property
     def max_rounds(self) -> int:
@@ -170,7 +178,7 @@ class Sizes:
             "probes": probes,
             "splits": self.max_splits * ITEM_WORDS,
             "left_kv_lens": requests,
-            "arrivals": requests * self.capacity.num_kv_heads,
+            "arrivals": requests * self.teams,
         }
         return {name: round_up(count, 4) for name, count in words.items()}
 

@@ -63,12 +63,12 @@ def _prefill_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Te
 
 
 def _decode_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
-    """Each key's share, as a root mean square over the rows of its KV head, which all get it."""
+    """Each key's share, as a root mean square over the rows of its team, which all get it."""
     queries, positions = run.queries(q)
     queries = queries if run.copied_k is None else _rounded(queries, run.copy_bits)
     shares = _shares(run.logits(queries, positions, softmax, run.copied_k), always, softmax)
-    by_kv_head = shares.square_().mean(2).unflatten(0, (len(run.k), -1)).mean(1).sqrt()
-    return by_kv_head.repeat_interleave(len(queries) // len(run.k), 0)
+    by_team = shares.square_().mean(2).unflatten(0, (-1, run.team_heads)).mean(1).sqrt()
+    return by_team.repeat_interleave(run.team_heads, 0)
 
 
 def screen(q: Tensor, run: Run, softmax: Softmax) -> Tensor:
@@ -84,11 +84,11 @@ def screen(q: Tensor, run: Run, softmax: Softmax) -> Tensor:
 
 
 def select(scores: Tensor, thresholds: Tensor, run: Run) -> Tensor:
-    """In decode, a KV head's query heads share one list, under the least of their thresholds."""
-    group = scores.shape[1] // len(run.k) if run.phase is Phase.DECODE else 1
-    heads = run.first_head + torch.arange(0, scores.shape[1], group, device=scores.device)
+    """A team's query heads share one list, under the least of their thresholds."""
+    team = run.team_heads
+    heads = run.first_head + torch.arange(0, scores.shape[1], team, device=scores.device)
     positions = heads.new_tensor([item.position for item in run.items])
     own = draws(run.layer, heads, positions, scores.shape[2])
     own = own.clamp(min=SAMPLED.min_probability(run.phase))
-    thresholds = thresholds.unflatten(1, (-1, group)).amin(2)
-    return factors(scores[:, ::group], thresholds, own).repeat_interleave(group, 1)
+    thresholds = thresholds.unflatten(1, (-1, team)).amin(2)
+    return factors(scores[:, ::team], thresholds, own).repeat_interleave(team, 1)

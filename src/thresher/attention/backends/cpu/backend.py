@@ -132,5 +132,5 @@ def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> No
     key_copy.write(kv.key_copy, kv.page_size, slots, keys)
     if values is not None:
         (real,) = torch.where(slots[: len(keys)] >= 0)
-        places = slots[real] // kv.page_size, slots[real] % kv.page_size
-        kv.k[places], kv.v[places] = keys[real], values[real]
+        page, row = slots[real] // kv.page_size, slots[real] % kv.page_size
+        kv.store(page, row, keys[real], values[real])

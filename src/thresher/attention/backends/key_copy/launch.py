@@ -21,12 +21,13 @@ VOTE = {
 }
 
 
-def store_build(head_dim: int, bf16: bool, bits: int) -> Build:
+def store_build(head_dim: int, bf16: bool, bits: int, fp8: bool = False) -> Build:
     defines = SIZES | {
         "HEAD_DIM": head_dim,
         "BF16": bf16,
         "THREADS": STORE_THREADS,
         "COPY_BITS": bits,
+        "FP8": fp8,
     }
     return Build(__package__, "store", defines, STORE_THREADS, 0)
 
@@ -54,9 +55,8 @@ def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> No
         "num_tokens": count,
         "num_heads": heads,
     }
-    store = kernel(
-        keys.get_device(), store_build, head_dim, keys.dtype is torch.bfloat16, kv.copy_bits
-    )
+    variant = head_dim, keys.dtype is torch.bfloat16, kv.copy_bits, kv.k_scale is not None
+    store = kernel(keys.get_device(), store_build, *variant)
     store.launch(cdiv(LANES_PER_KEY * count * heads, STORE_THREADS), arguments)
 
 

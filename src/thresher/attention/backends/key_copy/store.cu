@@ -1,21 +1,35 @@
 // Quantises new keys into the key copy and, if given their values, stores both in the pages.
+// The copy is of the keys as they come, also where the pages hold FP8.
 #include "attention/backends/key_copy/layout.cuh"
 
 struct Params {
   const unsigned short *keys, *values;  // `values` may be null
   const i64* slots;
-  unsigned short *k, *v;
+  unsigned char *k, *v;
+  const float *k_scale, *v_scale;
   unsigned char* key_copy;
   i64 keys_token_stride, keys_head_stride, values_token_stride, values_head_stride;
   i64 k_page_stride, k_row_stride, k_head_stride, v_page_stride, v_row_stride, v_head_stride;
   i64 copy_stride, num_tokens;
+  int k_scale_stride, v_scale_stride;
   int num_heads, page_size;
 };
 
-DEVICE void copy_row(unsigned short* target, const unsigned short* source) {
-  FOR_UNROLLED (int i = 0; i < WORDS; ++i)
-    ((uint4*)target)[4 * i + threadIdx.x % 4] =
-        __ldg((const uint4*)source + 4 * i + threadIdx.x % 4);
+DEVICE void store_row(unsigned char* pages, i64 offset, const unsigned short* source,
+                      const float* scale) {
+  FOR_UNROLLED (int i = 0; i < WORDS; ++i) {
+    const int piece = 4 * i + threadIdx.x % 4;
+    const uint4 pairs = __ldg((const uint4*)source + piece);
+    if constexpr (FP8) {
+      auto narrow = [unit = __ldg(scale)](u32 pair) {
+        return to_e4m3(unpack(pair).x / unit, unpack(pair).y / unit);
+      };
+      ((uint2*)(pages + offset))[piece] = {narrow(pairs.x) | narrow(pairs.y) << 16,
+                                           narrow(pairs.z) | narrow(pairs.w) << 16};
+    } else {
+      ((uint4*)(pages + 2 * offset))[piece] = pairs;
+    }
+  }
 }
 
 // See `_four_bits` and `_two_bits` in key_copy.py.
@@ -68,9 +82,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constan
   const int row = slot % p.page_size, boxes = (p.page_size + BOX - 1) / BOX;
   const i64 page = slot / p.page_size;
   if (p.values) {
-    copy_row(p.k + page * p.k_page_stride + row * p.k_row_stride + head * p.k_head_stride, key);
-    copy_row(p.v + page * p.v_page_stride + row * p.v_row_stride + head * p.v_head_stride,
-             p.values + token * p.values_token_stride + head * p.values_head_stride);
+    store_row(p.k, page * p.k_page_stride + row * p.k_row_stride + head * p.k_head_stride, key,
+              p.k_scale + head * p.k_scale_stride);
+    store_row(p.v, page * p.v_page_stride + row * p.v_row_stride + head * p.v_head_stride,
+              p.values + token * p.values_token_stride + head * p.values_head_stride,
+              p.v_scale + head * p.v_scale_stride);
   }
   unsigned char* box =
       p.key_copy + page * p.copy_stride + ((i64)head * boxes + row / BOX) * BOX_BYTES;

@@ -67,11 +67,12 @@ struct Rows {
   }
 
   // Releases the keys too.
-  DEVICE void take_dots(const Params& p, Control& control, u32 turn) {
+  DEVICE void take_dots(const Params& p, const Item& item, Control& control, u32 turn) {
     if (!GATHERS) control.k.release(turn);
     pin(dots);
     if (SOFTCAP)
-      FOR_UNROLLED (int i = 0; i < STEP_KEYS / 2; ++i) dots[i] = tanh_fast(dots[i] * p.scale);
+      FOR_UNROLLED (int i = 0; i < STEP_KEYS / 2; ++i)
+        dots[i] = tanh_fast(dots[i] * (p.scale * item.k_scale));
     if constexpr (GATHERS) {
       FOR_UNROLLED (int i = 0; i < STEP_KEYS / 16; ++i) {
         const float4 b = ((const float4*)control.biases[turn % K_STAGES])[4 * i + threadIdx.x % 4];
@@ -102,8 +103,8 @@ struct Rows {
 
   // Softmax is exact under any shift, so this keeps `top` as it is and seeks no maximum. It leaves
   // all else untouched, and says no, if a probability of this warp grew too large for that.
-  DEVICE bool softmax_in_range(const Params& p, u32 (&next)[STEP_KEYS / 4]) {
-    const float scale = SOFTCAP ? p.cap : p.scale, shift[2] = {-top[0] * scale, -top[1] * scale};
+  DEVICE bool softmax_in_range(float scale, u32 (&next)[STEP_KEYS / 4]) {
+    const float shift[2] = {-top[0] * scale, -top[1] * scale};
     float part[2];
     FOR_UNROLLED (int i = 0; i < STEP_KEYS / 4; ++i) {
       const float low = exp2_fast(fmaf(dots[2 * i], scale, shift[i % 2]));
@@ -117,8 +118,7 @@ struct Rows {
   }
 
   template <bool MASKED>
-  DEVICE void softmax(const Params& p) {
-    const float scale = SOFTCAP ? p.cap : p.scale;
+  DEVICE void softmax(float scale) {
     float shift[2];
     FOR_UNROLLED (int row = 0; row < 2; ++row) {
       float best = top[row];
@@ -154,11 +154,11 @@ DEVICE void store(const Params& p, const Item& item, Rows& rows, u32 q_address, 
   FOR_UNROLLED (int row = 0; row < 2; ++row) {
     float sum = quad_sum(rows.sum[row]);
     if (p.sinks && (PARTS == 1 || item.padding >= 0))
-      sum += exp2_fast(p.sinks[item.head] * LOG2_E - rows.top[row] * (SOFTCAP ? p.cap : p.scale));
+      sum += exp2_fast(p.sinks[item.head] * LOG2_E - rows.top[row] * logit_scale(p, item));
     if (is_part && lane % 4 == 0)
       p.part_sums[item.part * BLOCK_ROWS + first_row + 8 * row + lane / 4] =
-          fmaf(rows.top[row], SOFTCAP ? p.cap : p.scale, log2_fast(sum));
-    const float share = __frcp_rn(sum);
+          fmaf(rows.top[row], logit_scale(p, item), log2_fast(sum));
+    const float share = __frcp_rn(sum) * item.v_scale;
     const u32 line = q_address + (first_row + 8 * row + lane / 4) * ROW_BYTES + lane % 4 * 4;
     FOR_UNROLLED (int chunk = 0; chunk < HEAD_DIM / 8; ++chunk)
       asm volatile("st.shared.b32 [%0], %1;" ::"r"(line + chunk / 8 * BLOCK_ROWS * ROW_BYTES +
@@ -206,9 +206,9 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, int warpgr
     rows.start_dots(own_q, k_buffers + turn % K_STAGES * STEP_BYTES);
     rows.top[0] = rows.top[1] = -INF, rows.sum[0] = rows.sum[1] = 0.f;
     mma_wait<0>();
-    rows.take_dots(p, control, turn);
+    rows.take_dots(p, item, control, turn);
     rows.mask(item, 0, row);
-    rows.softmax<true>(p);
+    rows.softmax<true>(logit_scale(p, item));
     rows.round_probs();
     FOR_UNROLLED (int i = 0; i < HEAD_DIM / 2; ++i) rows.out[i] = 0.f;
     if (!GATHERS && end % BOX && item.masked_tiles[item.padding] == end / TILE_KEYS) {
@@ -226,16 +226,16 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, int warpgr
       wait_for(control.v, turn);
       rows.start_values(v_buffers + turn % V_STAGES * STEP_BYTES);
       mma_wait<1>();
-      rows.take_dots(p, control, turn + 1);
+      rows.take_dots(p, item, control, turn + 1);
       if (MASKED) rows.mask(item, step, row);
-      if (u32 next[STEP_KEYS / 4]; !MASKED && rows.softmax_in_range(p, next)) {
+      if (u32 next[STEP_KEYS / 4]; !MASKED && rows.softmax_in_range(logit_scale(p, item), next)) {
         mma_wait<0>();
         control.v.release(turn++);
         FOR_UNROLLED (int i = 0; i < STEP_KEYS / 4; ++i)
           asm volatile("mov.b32 %0, %1;" : "=r"(rows.probs[i]) : "r"(next[i]));
         return;
       }
-      rows.softmax<MASKED>(p);
+      rows.softmax<MASKED>(logit_scale(p, item));
       mma_wait<0>();
       control.v.release(turn++);
       rows.round_probs();

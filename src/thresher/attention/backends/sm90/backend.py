@@ -29,18 +29,20 @@ class Backend(portable.Backend):
     def obstacle(cls, spec: Spec) -> str | None:
         if not is_hopper(spec.device):
             return f"{spec.device} is not a Hopper GPU"
-        if spec.kv_dtype != spec.dtype:
-            return "the cache is FP8"
+        if spec.kv_dtype != spec.dtype and spec.rule.prefill_keys > 1:
+            return f"the cache is FP8 and the rule is {spec.rule.name}"
         if not spec.aligned:
             return "a tensor's rows are not 16-byte aligned"
         return super().obstacle(spec)
 
     @staticmethod
     def break_even(spec: Spec) -> BreakEven:
-        """Single keys cost more than their share, and without the key copy are Triton's."""
+        """Single keys cost more than their share, and without the key copy are Triton's.
+        FlashAttention is faster over an FP8 cache, and we are not."""
         if spec.rule.decode_keys > 1:
             return BreakEven(prefill=0.15, decode=0.15)
-        return BreakEven(prefill=0.15, decode=0.5 if spec.rule.copies_keys else 1.0)
+        prefill, decode = (0.15, 0.5) if spec.kv_dtype == spec.dtype else (0.6, 0.8)
+        return BreakEven(prefill, decode if spec.rule.copies_keys else 1.0)
 
     def signature(self, step: Step) -> object:
         """Lengths reach its kernels through the plan, and through the width of the lists."""

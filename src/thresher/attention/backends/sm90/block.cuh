@@ -29,7 +29,9 @@ struct Params {
   const int* split_lists;  // these three are null unless lists are cut
   unsigned short* part_outs;
   float* part_sums;
-  const unsigned short *k, *v;  // these, and the next two lines, are for single keys
+  const Stored *k, *v;  // these, and the next four lines, are for single keys
+  const float *k_scale, *v_scale;
+  int k_scale_stride, v_scale_stride;
   i64 k_head_stride, v_head_stride;
   u32 k_unit_bytes, k_per_page, k_per_row, v_unit_bytes, v_per_page, v_per_row;
   i64 table_stride, out_token_stride, out_head_stride;
@@ -44,7 +46,17 @@ struct Item {
   int padding;  // places before the list's first entry; negative for a later part of a list
   int part;     // its slot in part_outs, or -1 for a whole list
   int masked_tiles[MASKED_TILES];
+#if FP8
+  float k_scale, v_scale;
+#else
+  static constexpr float k_scale = 1.f, v_scale = 1.f;
+#endif
 };
+
+// What turns a dot, or with SOFTCAP its tanh, into a base-2 logit.
+DEVICE float logit_scale(const Params& p, const Item& item) {
+  return SOFTCAP ? p.cap : p.scale * item.k_scale;
+}
 
 struct Control {
   // In the units of a dot, and in the order of `bias_place`.
@@ -77,6 +89,10 @@ DEVICE Item publish(const Params& p, Control& control, u32 buffers, int index, u
     item.list = p.order[rank], item.head = item.list % p.num_q_heads;
     item.block = block_of(p.blocks[p.first_block + item.list / p.num_q_heads]);
     item.count = p.counts[item.list], item.part = is_part ? index : -1;
+#if FP8
+    item.k_scale = p.k_scale[item.head / p.group * p.k_scale_stride];
+    item.v_scale = p.v_scale[item.head / p.group * p.v_scale_stride];
+#endif
     item.steps = (item.count + STEP_ENTRIES - 1) / STEP_ENTRIES;
     item.padding = GATHERS ? 0 : item.steps * STEP_ENTRIES - item.count;
     if (is_part) {

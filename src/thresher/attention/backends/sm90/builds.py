@@ -19,6 +19,8 @@ ATTEND = {
     128: {"STEP_KEYS": 128, "Q_STAGES": 2, "K_STAGES": 3, "V_STAGES": 2},
     256: {"STEP_KEYS": 64, "Q_STAGES": 1, "K_STAGES": 2, "V_STAGES": 2},
 }
+WIDEN = {64: {}, 128: {"Q_STAGES": 1, "V_STAGES": 3}, 256: {}}
+"""With FP8, where a third buffer lets the loaders widen one step while the next arrives."""
 GATHER = {"LOADER_REGISTERS": 56, "CONTROL_BYTES": 3 * CONTROL_BYTES}
 SCREEN = {
     64: {"WARPS": 16, "K_STAGES": 6, "SEGMENT_TILES": 32},
@@ -50,6 +52,8 @@ class Variant(NamedTuple):
     query_stride: int
     entry_keys: int  # of prefill
     copy_bits: int
+    fp8: bool = False
+    teams_per_head: int = 1
 
 
 Builder = Callable[[Variant], Build]
@@ -57,13 +61,16 @@ Builder = Callable[[Variant], Build]
 
 def _build(name: str, variant: Variant, warps: int, buffer_bytes: int, **own: int) -> Build:
     kinds = {"BF16": variant.dtype is torch.bfloat16, "SOFTCAP": variant.softcap}
-    defines = SIZES | {"HEAD_DIM": variant.head_dim, "CONTROL_BYTES": CONTROL_BYTES} | kinds | own
+    kinds |= {"FP8": variant.fp8}
+    defines = SIZES | {"TEAMS_PER_HEAD": variant.teams_per_head}
+    defines |= {"HEAD_DIM": variant.head_dim, "CONTROL_BYTES": CONTROL_BYTES} | kinds | own
     return Build(__package__, name, defines, 32 * warps, buffer_bytes + defines["CONTROL_BYTES"])
 
 
 def attend(variant: Variant) -> Build:
     own = ATTEND[variant.head_dim] | {"ENTRY_KEYS": variant.entry_keys}
     own |= GATHER if variant.entry_keys == 1 else {"LOADER_REGISTERS": 40}
+    own |= WIDEN[variant.head_dim] if variant.fp8 else {}
     rows = own["Q_STAGES"] * BLOCK_ROWS + (own["K_STAGES"] + own["V_STAGES"]) * own["STEP_KEYS"]
     return _build("attend", variant, ATTEND_WARPS, rows * variant.head_dim * 2, **own)
 

@@ -1,6 +1,6 @@
 // Decode under the `screened` rule from the exact keys: screen, list and attend in one pass.
 //
-// An item is one split of one request for one KV head. A warp reads V only after its vote on K.
+// An item is one split of one request for one team. A warp reads V only after its vote on K.
 #include "attention/backends/sm90/decode.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
@@ -8,16 +8,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   extern __shared__ __align__(1024) unsigned char buffers[];
   Control& control = *(Control*)(buffers + WARPS * TILE_BYTES);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  const int num_kv_heads = p.num_q_heads / p.group, items = p.totals->splits * num_kv_heads;
+  const int teams = p.num_q_heads / p.team_heads, items = p.totals->splits * teams;
   if (blockIdx.x >= items) return;
   Stage stage(buffers, control, warp);
 
   for (int item = blockIdx.x; item < items; item += gridDim.x) {
-    const int kv_head = item % num_kv_heads;
-    const WorkItem split = p.splits[item / num_kv_heads];
+    const int team = item % teams;
+    const WorkItem split = p.splits[item / teams];
     const int num_tiles = (split.kv_len + TILE_KEYS - 1) / TILE_KEYS;
     const int local = max(split.kv_len - split.rows - LOCAL_KEYS, 0) / TILE_KEYS;
-    Rows rows(p, split, kv_head);
+    Rows rows(p, split, team);
     float seed[2] = {-INF, -INF}, floor[2];
     FOR_UNROLLED (int half = 0; half < 2; ++half) {
       floor[half] = rows.position[half] < 0
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     if (p.thresholds) {
       FOR_ROLLED (int i = local - 1 + warp; i < num_tiles; i += WARPS) {
         const int tile = i < local ? 0 : i;
-        stage.copy(p.k_map, slot_of(p, split, tile), kv_head);
+        stage.copy(p.k_map, slot_of(p, split, tile), team);
         stage.wait();
         rows.take_logits(p, stage.buffer, tile);
         seed[0] = fmaxf(seed[0], rows.best[0]), seed[1] = fmaxf(seed[1], rows.best[1]);
@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
 
     int attended = 0;
     FOR_ROLLED (int tile = split.first_tile + warp; tile < split.end_tile; tile += WARPS) {
-      stage.copy(p.k_map, slot, kv_head);
+      stage.copy(p.k_map, slot, team);
       const Slot next = slot_of(p, split, tile + WARPS);
       stage.wait();
       rows.take_logits(p, stage.buffer, tile);
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
                           tile,
                       __float_as_int(forced ? INF : exp2_fast(rows.best[half] - seed[half])));
       if (forced || __any_sync(ALL_LANES, rows.best[0] >= floor[0] || rows.best[1] >= floor[1]))
-        rows.attend(p, stage, split, kv_head, tile, slot), ++attended;
+        rows.attend(p, stage, split, team, tile, slot), ++attended;
       slot = next;
     }
 
@@ -68,7 +68,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
       count_tiles(p, warp ? 0 : (keys_of(split) + p.entry_keys - 1) / p.entry_keys,
                   (warp ? 0 : split.end_tile - split.first_tile) - attended);
     rows.spill(buffers);
-    finish(p, split, kv_head, buffers, TILE_BYTES,
-           siblings_of(split, item / num_kv_heads, kv_head, num_kv_heads));
+    finish(p, split, team, buffers, TILE_BYTES, siblings_of(split, item / teams, team, teams));
   }
 }

@@ -1,4 +1,4 @@
-// What the two decode kernels over whole tiles share. A CTA attends for one request and KV head at
+// What the two decode kernels over whole tiles share. A CTA attends for one request and team at
 // a time, whose query heads and tokens are the rows of a 16-row product. Its warps take tiles in
 // turn and never wait for each other: a warp copies K into its own buffer, and then V over it.
 #pragma once
@@ -24,8 +24,8 @@ struct Stage {
     if (threadIdx.x % 32 == 0) barrier_init(landed, 1), fence_async();
     __syncwarp();
   }
-  DEVICE void copy(const TensorMap& map, Slot slot, int kv_head) {
-    copy_keys<TILE_KEYS>(buffer, landed, map, slot, kv_head);
+  DEVICE void copy(const TensorMap& map, Slot slot, int team) {
+    copy_keys<TILE_KEYS>(buffer, landed, map, slot, kv_head_of(team));
   }
   DEVICE void wait() { barrier_wait(landed, copies++ & 1); }
 };
@@ -42,12 +42,12 @@ struct Rows {
   float best[2], top[2], sum[2];
   int head[2], position[2];  // -1 for a padding row, which then sees no key and never votes
 
-  DEVICE Rows(const Params& p, const WorkItem& split, int kv_head) {
+  DEVICE Rows(const Params& p, const WorkItem& split, int team) {
     const int lane = threadIdx.x % 32;
     FOR_UNROLLED (int half = 0; half < 2; ++half) {
       const int row = lane / 4 + 8 * half, token = row % p.max_rows;
-      const bool real = row < p.group * p.max_rows && token < split.rows;
-      head[half] = kv_head * p.group + row / p.max_rows;
+      const bool real = row < p.team_heads * p.max_rows && token < split.rows;
+      head[half] = team * p.team_heads + row / p.max_rows;
       const u32* pairs = (const u32*)(p.q + (split.token + token) * p.q_token_stride +
                                       head[half] * p.q_head_stride);
       FOR_UNROLLED (int i = 0; i < HEAD_DIM / 8; ++i)
@@ -93,10 +93,10 @@ struct Rows {
   }
 
   // Follows `take_logits` of the same tile.
-  DEVICE void attend(const Params& p, Stage& stage, const WorkItem& split, int kv_head, int tile,
+  DEVICE void attend(const Params& p, Stage& stage, const WorkItem& split, int team, int tile,
                      Slot slot) {
     const int lane = threadIdx.x % 32;
-    stage.copy(p.v_map, slot, kv_head);
+    stage.copy(p.v_map, slot, team);
     u32 probs[TILE_KEYS / 4];
     softmax(probs);
     stage.wait();

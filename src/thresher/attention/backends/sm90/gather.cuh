@@ -1,5 +1,6 @@
 // One warp attends to 16 scattered keys at a time, which it loads straight into the operands of its
-// products. Any order of a key's dimensions will do if queries follow it, so each load is 16 bytes.
+// products. Any order of a key's dimensions will do if queries follow it, so each load is 8 of
+// them.
 #pragma once
 #include "attention/backends/sm90/splits.cuh"
 
@@ -11,11 +12,7 @@ struct alignas(8) Pick {
   float bias;
 };
 
-struct Words {
-  u32 at[4];
-};
-
-// Past L1, which keeps the queries.
+// Eight numbers of the cache, loaded past L1, which keeps the queries.
 DEVICE Words load_once(const unsigned short* source) {
   Words w;
   asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -24,19 +21,34 @@ DEVICE Words load_once(const unsigned short* source) {
   return w;
 }
 
+DEVICE uint2 load_once(const unsigned char* source) {
+  uint2 bytes;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2];"
+               : "=r"(bytes.x), "=r"(bytes.y)
+               : "l"(source));
+  return bytes;
+}
+
+using Loaded = decltype(load_once((const Stored*)nullptr));
+
 // For the softmax a thread has row lane / 4, and with HALVES = 2 the one 8 further on. The output
 // is transposed, so that 8 rows take half the registers of 16.
 struct Gatherer {
   const unsigned short* q[HALVES];
   int position[HALVES];  // -1 for a padding row, which then sees no key
   float top[HALVES], sum[HALVES];
+  float k_scale = 1.f, v_scale = 1.f;
   // out[half][4 * m + t][i] is of row 8 * half + 2 * (lane % 4) + i % 2, and of dimension
   // 64 * m + 8 * (lane / 4) + 2 * t + i / 2.
   float out[HALVES][HEAD_DIM / 16][4] = {};
 
-  DEVICE Gatherer(const Params& p, const WorkItem& split, int kv_head) {
+  DEVICE Gatherer(const Params& p, const WorkItem& split, int team) {
+    if (FP8) {
+      k_scale = p.k_scale[kv_head_of(team) * p.k_scale_stride];
+      v_scale = p.v_scale[kv_head_of(team) * p.v_scale_stride];
+    }
     FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
-      const Row row = row_of(p, split, kv_head, threadIdx.x % 32 / 4 + 8 * half);
+      const Row row = row_of(p, split, team, threadIdx.x % 32 / 4 + 8 * half);
       q[half] = row.q, position[half] = row.position, top[half] = -INF, sum[half] = 0.f;
     }
   }
@@ -51,15 +63,15 @@ struct Gatherer {
                                          : p.v + page * p.v_page_stride + row * p.v_row_stride +
                                                kv_head * p.v_head_stride);
     auto found_by = [&](int finder) {
-      return (const unsigned short*)__shfl_sync(ALL_LANES, found, finder);
+      return (const Stored*)__shfl_sync(ALL_LANES, found, finder);
     };
-    Words keys[2][HEAD_DIM / 32], values[4][HEAD_DIM / 64];
+    Loaded keys[2][HEAD_DIM / 32], values[4][HEAD_DIM / 64];
     FOR_UNROLLED (int n = 0; n < 2; ++n) {
-      const unsigned short* key = found_by(8 * n + quad) + 8 * member;
+      const Stored* key = found_by(8 * n + quad) + 8 * member;
       FOR_UNROLLED (int j = 0; j < HEAD_DIM / 32; ++j) keys[n][j] = load_once(key + 32 * j);
     }
     FOR_UNROLLED (int i = 0; i < 4; ++i) {
-      const unsigned short* value = found_by(BATCH + i / 2 * 8 + 2 * member + i % 2) + 8 * quad;
+      const Stored* value = found_by(BATCH + i / 2 * 8 + 2 * member + i % 2) + 8 * quad;
       FOR_UNROLLED (int m = 0; m < HEAD_DIM / 64; ++m) values[i][m] = load_once(value + 64 * m);
     }
     float logits[2][4] = {};
@@ -68,15 +80,17 @@ struct Gatherer {
       const uint4 lower =
           HALVES == 2 ? __ldg((const uint4*)q[HALVES - 1] + 4 * j + member) : uint4{};
       const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
-      FOR_UNROLLED (int n = 0; n < 2; ++n)
-        warp_mma(logits[n], a, keys[n][j].at), warp_mma(logits[n], a + 4, keys[n][j].at + 2);
+      FOR_UNROLLED (int n = 0; n < 2; ++n) {
+        const Words key = widen(keys[n][j]);
+        warp_mma(logits[n], a, key.at), warp_mma(logits[n], a + 4, key.at + 2);
+      }
     }
 
     FOR_UNROLLED (int i = 0; i < 4; ++i) {
       const Pick pick = picks[i / 2 * 8 + 2 * member + i % 2];
       FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
         float& logit = logits[i / 2][2 * half + i % 2];
-        logit = pick.position <= position[half] ? logit_of(p, logit) + pick.bias : -INF;
+        logit = pick.position <= position[half] ? logit_of(p, logit * k_scale) + pick.bias : -INF;
       }
     }
     u32 probs[HALVES][2];
@@ -100,8 +114,8 @@ struct Gatherer {
     FOR_UNROLLED (int n = 0; n < HEAD_DIM / 16; ++n) {
       u32 a[4];
       FOR_UNROLLED (int i = 0; i < 4; ++i)
-        a[i] = __byte_perm(values[i / 2 * 2][n / 4].at[n % 4],
-                           values[i / 2 * 2 + 1][n / 4].at[n % 4], i % 2 ? 0x7632 : 0x5410);
+        a[i] = __byte_perm(widen(values[i / 2 * 2][n / 4]).at[n % 4],
+                           widen(values[i / 2 * 2 + 1][n / 4]).at[n % 4], i % 2 ? 0x7632 : 0x5410);
       FOR_UNROLLED (int half = 0; half < HALVES; ++half) warp_mma(out[half][n], a, probs[half]);
     }
   }
@@ -113,8 +127,9 @@ struct Gatherer {
         float* line = part + (8 * half + 2 * member + i) * PART_WIDTH + 8 * quad;
         const auto& own = out[half];
         FOR_UNROLLED (int n = 0; n < HEAD_DIM / 16; n += 2)
-          *(float4*)(line + n / 4 * 64 + n % 4 * 2) = {own[n][i], own[n][i + 2], own[n + 1][i],
-                                                       own[n + 1][i + 2]};
+          *(float4*)(line + n / 4 * 64 + n % 4 * 2) = {own[n][i] * v_scale, own[n][i + 2] * v_scale,
+                                                       own[n + 1][i] * v_scale,
+                                                       own[n + 1][i + 2] * v_scale};
       }
       const float total = quad_sum(sum[half]);
       if (member == 0)

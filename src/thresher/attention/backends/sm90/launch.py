@@ -19,26 +19,23 @@ from thresher.gpu.devices import multiprocessors
 from thresher.gpu.launches import Launch
 from thresher.gpu.runtime import Kernel, kernel, tensor_map
 from thresher.paging.cache import PAGE_MULTIPLE, row_units
-from thresher.policy.routing import MAX_DECODE_ROWS
-from thresher.policy.rule import BIAS_STEPS, BLOCK_ROWS, Phase
+from thresher.policy.rule import BIAS_STEPS, BLOCK_ROWS, MAX_DECODE_ROWS, Phase
 
 ROW_UNITS = [f"{side}_{name}" for side in "kv" for name in ("unit_bytes", "per_page", "per_row")]
 """See `Source` in load_keys.cuh."""
 
 
-def _rows(call: Call, space: Workspace) -> int:
-    """Of a KV head in decode."""
-    return call.group * space.sizes.routing.max_decode_rows
+def _rows(space: Workspace) -> int:
+    """Of a team in decode."""
+    return space.sizes.team_heads * space.sizes.routing.max_decode_rows
 
 
 def _kernel(build: builds.Builder, call: Call, space: Workspace) -> Kernel:
     q, rule = call.q, space.sizes.rule
-    shape = call.head_dim, q.dtype, bool(call.softmax.softcap), 1 + (_rows(call, space) > 8)
-    return kernel(
-        q.get_device(),
-        build,
-        Variant(*shape, rule.query_stride, rule.prefill_keys, rule.decode_screen.bits),
-    )
+    shape = call.head_dim, q.dtype, bool(call.softmax.softcap), 1 + (_rows(space) > 8)
+    settings = rule.query_stride, rule.prefill_keys, rule.decode_screen.bits
+    fp8, teams_per_head = call.kv.k_scale is not None, call.group // space.sizes.team_heads
+    return kernel(q.get_device(), build, Variant(*shape, *settings, fp8, teams_per_head))
 
 
 def _launch(
@@ -113,7 +110,7 @@ def _decode(
 
 def decode_screened(call: Call, space: Workspace, scores: Tensor | None) -> list[Launch]:
     thresholds = call.skipping.decode
-    if _rows(call, space) > MAX_DECODE_ROWS:
+    if _rows(space) > MAX_DECODE_ROWS:
         return screened.decode(call, space, scores)
     if thresholds is None or call.kv.key_copy is None:
         return [_decode(builds.decode, call, space, thresholds=thresholds, scores=scores)]
@@ -123,8 +120,9 @@ def decode_screened(call: Call, space: Workspace, scores: Tensor | None) -> list
 
 
 def decode_sampled(call: Call, space: Workspace, scores: Tensor | None) -> list[Launch]:
+    """Triton screens without a key copy, and reads whole tiles of FP8."""
     thresholds = call.skipping.decode
-    if _rows(call, space) > MAX_DECODE_ROWS or (thresholds and call.kv.key_copy is None):
+    if call.kv.key_copy is None if thresholds else call.kv.k_scale is not None:
         return sampled.decode(call, space, scores)
     build = builds.sampled_decode if thresholds else builds.decode
     return [_decode(build, call, space, thresholds=thresholds, scores=scores)]

@@ -1,6 +1,6 @@
 // Decode over the tiles that a screen has listed.
 //
-// One head may list a hundred times what another does. So the lists of all requests and KV heads
+// One head may list a hundred times what another does. So the lists of all requests and teams
 // are laid end to end, and each CTA takes an equal stretch.
 #include "attention/backends/sm90/decode.cuh"
 
@@ -35,22 +35,22 @@ struct Finder {
 };
 
 // Attends to a list's entries from `first` to `end`.
-DEVICE void attend_to(const Params& p, Stage& stage, Rows& rows, const WorkItem& split, int kv_head,
+DEVICE void attend_to(const Params& p, Stage& stage, Rows& rows, const WorkItem& split, int team,
                       int first, int end) {
-  const i64 line = (i64)split.request * (p.num_q_heads / p.group) + kv_head;
+  const i64 line = (i64)split.request * (p.num_q_heads / p.team_heads) + team;
   Finder finder = {p.listed + line * p.max_tiles, (split.kv_len + TILE_KEYS - 1) / TILE_KEYS};
   int tile = -1;
   Slot slot;
   // Each turn looks up a tile while the previous one's keys arrive.
   FOR_ROLLED (int n = first + __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); n < end || tile >= 0;
               n += WARPS) {
-    if (tile >= 0) stage.copy(p.k_map, slot, kv_head);
+    if (tile >= 0) stage.copy(p.k_map, slot, team);
     const int next_tile = n < end ? finder.tile(n) : -1;
     const Slot next = slot_of(p, split, next_tile);
     if (tile >= 0) {
       stage.wait();
       rows.take_logits(p, stage.buffer, tile);
-      rows.attend(p, stage, split, kv_head, tile, slot);
+      rows.attend(p, stage, split, team, tile, slot);
     }
     tile = next_tile, slot = next;
   }
@@ -59,8 +59,8 @@ DEVICE void attend_to(const Params& p, Stage& stage, Rows& rows, const WorkItem&
 extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     listed(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
-  const int lane = threadIdx.x % 32, num_kv_heads = p.num_q_heads / p.group,
-            items = p.totals->splits * num_kv_heads;
+  const int lane = threadIdx.x % 32, teams = p.num_q_heads / p.team_heads,
+            items = p.totals->splits * teams;
   if (!items) return;
   Stage stage(buffers, *(Control*)(buffers + WARPS * TILE_BYTES),
               __shfl_sync(ALL_LANES, threadIdx.x / 32, 0));
@@ -85,19 +85,19 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     const int start = stop - width + START_TILES;
     FOR_ROLLED (u32 met = __ballot_sync(ALL_LANES, width && start < end && stop > begin); met;
                 met &= met - 1) {
-      const int owner = __ffs(met) - 1, kv_head = (base + owner) % num_kv_heads;
+      const int owner = __ffs(met) - 1, team = (base + owner) % teams;
       const int from = __shfl_sync(ALL_LANES, start, owner),
                 to = __shfl_sync(ALL_LANES, stop, owner);
-      const WorkItem split = p.splits[(base + owner) / num_kv_heads];
-      Rows rows(p, split, kv_head);
-      attend_to(p, stage, rows, split, kv_head, max(begin, from) - from, min(end, to) - from);
+      const WorkItem split = p.splits[(base + owner) / teams];
+      Rows rows(p, split, team);
+      attend_to(p, stage, rows, split, team, max(begin, from) - from, min(end, to) - from);
       const int tiles = (split.kv_len + TILE_KEYS - 1) / TILE_KEYS;
       if (p.counters && threadIdx.x == 0 && from >= begin)
         count_tiles(p, tiles, tiles - (to - from));
       // CTAs and lists both rise along the way, so their sum names a slot that no other pair has.
-      const int first_cta = from / share, list = split.request * num_kv_heads + kv_head;
+      const int first_cta = from / share, list = split.request * teams + team;
       rows.spill(buffers);
-      finish(p, split, kv_head, buffers, TILE_BYTES,
+      finish(p, split, team, buffers, TILE_BYTES,
              {(to - 1) / share - first_cta + 1, (int)blockIdx.x - first_cta, list + first_cta, 1});
     }
   }

@@ -2,9 +2,13 @@
 // The compiler's command line defines HEAD_DIM, SOFTCAP and the sizes in builds.py.
 #pragma once
 #include "gpu/hopper.cuh"
+#include "attention/backends/sm90/stored.cuh"
 #include "attention/plan.cuh"
 
 constexpr int SLABS = HEAD_DIM / 64;
+// The same as the cache stores them. Zeros fill up a head that is narrower than a slab.
+constexpr int SLAB_COLUMNS = ROW_BYTES / sizeof(Stored);
+constexpr int STORED_SLABS = (HEAD_DIM + SLAB_COLUMNS - 1) / SLAB_COLUMNS;
 // Keys per bulk copy. Every page size is a multiple of it, so a copy never straddles pages.
 constexpr int BOX = 16;
 
@@ -22,13 +26,13 @@ DEVICE Slot locate(const int* pages, int page_size, int key, int end) {
 template <int KEYS>
 DEVICE void copy_keys(u32 target, u64& barrier, const TensorMap& map, Slot slot, int head) {
   constexpr int BOXES = KEYS / BOX;
-  static_assert(BOXES * SLABS <= 32);
+  static_assert(BOXES * STORED_SLABS <= 32);
   const int lane = threadIdx.x % 32;
-  if (lane == 0) barrier_expect(barrier, KEYS * HEAD_DIM * 2);
+  if (lane == 0) barrier_expect(barrier, KEYS * STORED_SLABS * ROW_BYTES);
   __syncwarp();
-  if (lane < BOXES * SLABS)
-    copy_box(target + lane * BOX * ROW_BYTES, map, barrier, lane / BOXES * 64, slot.row, head,
-             slot.page);
+  if (lane < BOXES * STORED_SLABS)
+    copy_box(target + lane * BOX * ROW_BYTES, map, barrier, lane / BOXES * SLAB_COLUMNS, slot.row,
+             head, slot.page);
   __syncwarp();
 }
 
@@ -55,13 +59,17 @@ DEVICE void stream_tiles(u32 buffers, Ring<STAGES>& ring, u32 turn, const Tensor
 }
 
 // The dots of a warpgroup's voters, which are in registers, with one tile in a buffer of KEYS keys.
+// With FP8 a voter is the sum of two, and the second half of `q` holds the lesser.
 template <int KEYS>
 DEVICE void tile_dots(float (&dots)[TILE_KEYS / 2], u32* q, u32 tile) {
   const u64 k = operand(tile);
   pin(dots);
   mma_begin();
   FOR_UNROLLED (int i = 0; i < HEAD_DIM / 16; ++i)
-    mma<TILE_KEYS, 0>(dots, q + 4 * i, k + column_step(i, KEYS), i > 0);
+    if constexpr (FP8)
+      mma_e4m3(dots, q + 4 * i, k + column_step(i % (HEAD_DIM / 32), KEYS), i > 0);
+    else
+      mma<TILE_KEYS, 0>(dots, q + 4 * i, k + column_step(i, KEYS), i > 0);
   mma_commit();
   mma_wait<0>();
   pin(dots);

@@ -1,6 +1,6 @@
 // Decode under the `sampled` rule: screen, list and attend in one pass over the key copy.
 //
-// An item is one split of one request for one KV head. The warps of all the request's splits take
+// An item is one split of one request for one team. The warps of all the request's splits take
 // its tiles in turn, since the keys that matter lie close together. A warp streams the copy through
 // buffers of its own, scores it with 8-bit products, queues the keys that it draws, and attends to
 // them a batch at a time. Some items draw several times the mean, so CTAs claim them as they go.
@@ -217,22 +217,23 @@ struct Queue {
 
 // What each of a thread's columns takes off its logits: the row's seed, and its part of the mean
 // over the rows. A padding row's is inf, so it adds nothing to a score.
-DEVICE void merge_seeds(const Params& p, const WorkItem& split, int kv_head, const Control& control,
+DEVICE void merge_seeds(const Params& p, const WorkItem& split, int team, const Control& control,
                         float (&seeds)[COLUMNS]) {
   FOR_UNROLLED (int c = 0; c < COLUMNS; ++c) {
     const int row = Screen::row(c);
-    const Row own = row_of(p, split, kv_head, row);
+    const Row own = row_of(p, split, team, row);
     const float sink = p.sinks ? p.sinks[own.head] * LOG2_E : -INF;
     float top = sink;
     FOR_UNROLLED (int w = 0; w < WARPS; ++w) top = fmaxf(top, control.seeds[w][row]);
     float total = exp2_fast(sink - top);
     FOR_UNROLLED (int w = 0; w < WARPS; ++w) total += exp2_fast(control.seeds[w][row] - top);
-    seeds[c] = own.position < 0 ? INF : top + __log2f(total) + 0.5f * __log2f(p.group * split.rows);
+    seeds[c] =
+        own.position < 0 ? INF : top + __log2f(total) + 0.5f * __log2f(p.team_heads * split.rows);
   }
 }
 
 DEVICE void report(const Params& p, const WorkItem& split, int first_head, int key, float score) {
-  FOR_ROLLED (int head = first_head; head < first_head + p.group; ++head)
+  FOR_ROLLED (int head = first_head; head < first_head + p.team_heads; ++head)
     p.scores[((i64)split.request * p.num_q_heads + head) * p.max_tiles * TILE_KEYS + key] =
         __float_as_int(score);
 }
@@ -252,7 +253,7 @@ DEVICE void deal_kept_boxes(const Params& p, const WorkItem& split, int own, int
   }
 }
 
-DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int kv_head,
+DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int team,
                          Control& control, unsigned char* buffers, u32& turn) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const int local = max((split.position - LOCAL_KEYS) / TILE_KEYS, 1);
@@ -264,7 +265,7 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
   const int own_tiles = (local - 2 - own + stride) / stride;
   Stream stream = {p,
                    pages,
-                   p.key_copy + kv_head * head_bytes,
+                   p.key_copy + kv_head_of(team) * head_bytes,
                    buffers,
                    control.landed[warp],
                    turn,
@@ -275,10 +276,10 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
                    own_tiles + seeds_too};
   stream.start();
 
-  const int first_head = kv_head * p.group;
+  const int first_head = team * p.team_heads;
   const float own_threshold = threshold_of(p.thresholds, p.threshold_rows, p.num_q_heads, split,
-                                           first_head + min(lane, p.group - 1));
-  Gatherer rows(p, split, kv_head);
+                                           first_head + min(lane, p.team_heads - 1));
+  Gatherer rows(p, split, team);
   const Screen screen(rows, p.scale);
   const float threshold =
       __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(own_threshold)));
@@ -291,13 +292,13 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
     control.seeds[warp][lane] = -INF;
   __syncthreads();
   float seeds[COLUMNS];
-  merge_seeds(p, split, kv_head, control, seeds);
+  merge_seeds(p, split, team, control, seeds);
 
   // The last turn only empties the queue, so that `attend` is compiled once.
   FOR_ROLLED (int tile = 1 + own;; tile += stride) {
     const bool done = tile >= local;
     if (done) queue.pad();
-    queue.drain(p, pages, kv_head, rows);
+    queue.drain(p, pages, kv_head_of(team), rows);
     if (done) break;
     const float2 scores = screen.scores(p, stream.wait(), seeds);
     stream.advance();
@@ -323,7 +324,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   extern __shared__ __align__(1024) unsigned char buffers[];
   static_assert(sizeof(Control) <= CONTROL_BYTES);
   Control& control = *(Control*)(buffers + WARPS * WARP_BYTES);
-  const int num_kv_heads = p.num_q_heads / p.group, items = p.totals->splits * num_kv_heads;
+  const int teams = p.num_q_heads / p.team_heads, items = p.totals->splits * teams;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (threadIdx.x % 32 < COPY_STAGES)
     barrier_init(control.landed[warp][threadIdx.x % 32], 1), fence_async();
@@ -332,14 +333,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   FOR_ROLLED (int item = blockIdx.x; item < items; item = control.next_item) {
     // Heads differ in what they gather, so a multiprocessor's CTAs should not all have the same
     // one.
-    const int number = item / num_kv_heads, kv_head = (item + number) % num_kv_heads;
+    const int number = item / teams, team = (item + number) % teams;
     const WorkItem split = p.splits[number];
-    attend_split(p, split, number, kv_head, control, buffers + warp * WARP_BYTES, turn);
+    attend_split(p, split, number, team, control, buffers + warp * WARP_BYTES, turn);
     // Each item makes one claim, so the counter ends at 0.
     if (threadIdx.x == 0)
       control.next_item =
           items > gridDim.x ? gridDim.x + atomicInc(p.next_split, items - 1) : items;
-    finish(p, split, kv_head, buffers, WARP_BYTES,
-           siblings_of(split, number, kv_head, num_kv_heads));
+    finish(p, split, team, buffers, WARP_BYTES, siblings_of(split, number, team, teams));
   }
 }

@@ -20,9 +20,10 @@ struct Params {
   int* next_item;
   const unsigned short* voters;
   const float* voter_seeds;
+  const float* k_scale;
   unsigned short* scores;  // bfloat16
   i64 table_stride;
-  int first_block, max_blocks, num_q_heads, group, page_size, max_entries;
+  int first_block, max_blocks, num_q_heads, group, page_size, max_entries, k_scale_stride;
   float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
 };
 
@@ -56,16 +57,47 @@ DEVICE void halve(u32* pairs, int distance) {
   }
 }
 
+// Fills every other word of `q` with a voter, or with zeros. Returns the factor that its dots lack.
+DEVICE float load_voter(const unsigned short* voter, bool real, u32* q) {
+  const int member = threadIdx.x % 4;
+  if constexpr (!FP8) {
+    FOR_UNROLLED (int i = 0; i < HEAD_DIM / 8; ++i)
+      q[2 * i] = real ? ((const u32*)voter)[4 * i + member] : 0;
+    return 1.f;
+  } else {
+    // It is scaled to e4m3's range by a power of two, and what rounding loses is a second term.
+    uint2 fours[HEAD_DIM / 16];
+    float largest = 0x1p-64f;
+    FOR_UNROLLED (int i = 0; i < HEAD_DIM / 16; ++i) {
+      fours[i] = real ? ((const uint2*)voter)[4 * i + member] : uint2{};
+      const float2 a = unpack(fours[i].x), b = unpack(fours[i].y);
+      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(b.x), fabsf(b.y))));
+    }
+    const float unit = __uint_as_float(__float_as_uint(quad_max(largest)) & 0x7f800000) / 128;
+    const float factor = __frcp_rn(unit);
+    FOR_UNROLLED (int i = 0; i < HEAD_DIM / 16; ++i) {
+      u32 &greater = q[2 * i] = 0, &lesser = q[2 * i + HEAD_DIM / 8] = 0;
+      FOR_UNROLLED (int half = 0; half < 2; ++half) {
+        const auto [x, y] = unpack(half ? fours[i].y : fours[i].x);
+        const u32 rounded = to_e4m3(x * factor, y * factor);
+        const float2 kept = unpack(widen_pair(rounded, 0));
+        greater |= rounded << 16 * half;
+        lesser |= to_e4m3(x * factor - kept.x, y * factor - kept.y) << 16 * half;
+      }
+    }
+    return unit;
+  }
+}
+
 DEVICE void score_keys(const Params& p, Control& control, u32 buffers, u32 turn, Unit unit,
-                       int first_tile, int end_tile) {
+                       int kv_head, int first_tile, int end_tile) {
   const int lane = threadIdx.x % 32;
   u32 q[HEAD_DIM / 4];
-  float shift[2];
+  float shift[2], scale[2];
   FOR_UNROLLED (int which = 0; which < 2; ++which) {
     const i64 voter = (i64)unit.line * VOTERS + lane % UNIT_LANES / 4 * 2 + which;
-    const u32* pairs = (const u32*)(p.voters + voter * HEAD_DIM);
-    FOR_UNROLLED (int i = 0; i < HEAD_DIM / 8; ++i)
-      q[2 * i + which] = unit.end_tile ? pairs[4 * i + lane % 4] : 0;
+    scale[which] = p.scale * load_voter(p.voters + voter * HEAD_DIM, unit.end_tile, q + which);
+    if (FP8) scale[which] *= p.k_scale[kv_head * p.k_scale_stride];
     shift[which] = unit.end_tile ? -p.voter_seeds[voter] : 0.f;
   }
   u32* line = (u32*)(p.scores + (i64)unit.line * p.max_entries) + lane % UNIT_LANES;
@@ -78,8 +110,8 @@ DEVICE void score_keys(const Params& p, Control& control, u32 buffers, u32 turn,
                            buffers + turn % K_STAGES * STEP_BYTES + half * TILE_KEYS * ROW_BYTES);
       if (half) control.k.release(turn);
       FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2; ++i) {
-        const float dot = SOFTCAP ? tanh_fast(dots[i] * p.scale) : dots[i];
-        dots[i] = exp2_fast(fmaf(dot, SOFTCAP ? p.cap : p.scale, shift[i / 2 % 2]));
+        const float dot = SOFTCAP ? tanh_fast(dots[i] * scale[i / 2 % 2]) : dots[i];
+        dots[i] = exp2_fast(fmaf(dot, SOFTCAP ? p.cap : scale[i / 2 % 2], shift[i / 2 % 2]));
       }
       u32 pairs[TILE_KEYS / 8];
       FOR_UNROLLED (int i = 0; i < TILE_KEYS / 8; ++i)
@@ -124,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
                      p.page_table + __reduce_max_sync(ALL_LANES, request) * p.table_stride,
                      p.page_size, kv_head, first_tile, end_tile);
       else
-        score_keys(p, control, base, turn, own, first_tile, end_tile);
+        score_keys(p, control, base, turn, own, kv_head, first_tile, end_tile);
       turn += (end_tile - first_tile + 1) / 2;
     }
     __syncthreads();

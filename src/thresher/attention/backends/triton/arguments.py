@@ -1,5 +1,7 @@
 """The arguments that the Triton kernels of one call share."""
 
+from torch import Tensor
+
 from thresher.attention.call import Call
 from thresher.attention.thresholds import Thresholds
 from thresher.attention.workspace import Workspace
@@ -17,6 +19,10 @@ LENGTH_ARGUMENTS = [
 """Those that change with lengths or layers: Triton must not specialise on them."""
 
 
+def _strided(scales: Tensor | None) -> tuple[Tensor, int] | None:
+    return None if scales is None else (scales, scales.stride(0))
+
+
 def key_arguments(call: Call, space: Workspace) -> dict[str, object]:
     """What a kernel needs to turn queries and keys into logits."""
     q, k, table = call.q, call.kv.k, call.step.batch.page_table
@@ -26,7 +32,7 @@ def key_arguments(call: Call, space: Workspace) -> dict[str, object]:
         "q_strides": q.stride()[:2],
         "k": k,
         "k_strides": k.stride()[:3],
-        "k_scales": call.kv.k_scale,
+        "k_scales": _strided(call.kv.k_scale),
         "page_table": table,
         "table_stride": table.stride(0),
         "scale": scale,
@@ -45,7 +51,7 @@ def value_arguments(call: Call) -> dict[str, object]:
     return {
         "v": call.kv.v,
         "v_strides": call.kv.v.stride()[:3],
-        "v_scales": call.kv.v_scale,
+        "v_scales": _strided(call.kv.v_scale),
         "sinks": call.softmax.sinks,
         "out": call.out,
         "out_strides": call.out.stride()[:2],

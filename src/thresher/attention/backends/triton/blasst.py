@@ -34,7 +34,7 @@ def _screen_blasst(
     q_strides: tl.tuple,
     k: tl.tensor,
     k_strides: tl.tuple,
-    k_scales: tl.tensor,
+    k_scales: tl.tuple,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,

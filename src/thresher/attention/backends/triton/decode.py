@@ -1,6 +1,6 @@
 """Decode: screen, list and attend in one persistent kernel, split along the keys.
 
-An item is one split of one request for one KV head, with all its query heads as the rows. K is
+An item is one split of one request for one team, whose query heads are the rows. K is
 read once and V only for tiles that pass; `sampled` reads the key copy, and both for single keys.
 The last item of a request to finish merges the splits.
 `blasst` compares a tile with all earlier ones, so it first takes every tile's maximum.
@@ -108,7 +108,7 @@ def _decode(
     q_strides: tl.tuple,
     k: tl.tensor,
     k_strides: tl.tuple,
-    k_scales: tl.tensor,
+    k_scales: tl.tuple,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
@@ -117,7 +117,7 @@ def _decode(
     max_tiles: tl.tensor,
     v: tl.tensor,
     v_strides: tl.tuple,
-    v_scales: tl.tensor,
+    v_scales: tl.tuple,
     sinks: tl.tensor,
     out: tl.tensor,
     out_strides: tl.tuple,
@@ -136,6 +136,7 @@ def _decode(
     layer: tl.tensor,
     first_head: tl.tensor,
     GROUP: tl.constexpr,
+    TEAM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     MODE: tl.constexpr,
@@ -147,19 +148,18 @@ def _decode(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    num_kv_heads = num_q_heads // GROUP
+    teams = num_q_heads // TEAM
     member, row = tl.arange(0, ROWS) // TOKENS, tl.arange(0, ROWS) % TOKENS
     lane = tl.arange(0, TILE_KEYS)
-    for item in range(
-        tl.program_id(0), tl.load(totals + TOTAL_SPLITS) * num_kv_heads, tl.num_programs(0)
-    ):
-        split, kv_head = item // num_kv_heads, item % num_kv_heads
+    for item in range(tl.program_id(0), tl.load(totals + TOTAL_SPLITS) * teams, tl.num_programs(0)):
+        split, team = item // teams, item % teams
+        kv_head = team * TEAM // GROUP
         entry = splits + split * ITEM_WORDS
         request, token, q_len, position = load_queries_of(splits, split)
         request, kv_len = request.to(tl.int64), position + q_len
         first_tile, end_tile = tl.load(entry + FIRST_TILE), tl.load(entry + END_TILE)
-        heads = kv_head * GROUP + tl.minimum(member, GROUP - 1)
-        real, positions = (member < GROUP) & (row < q_len), position + row
+        heads = team * TEAM + tl.minimum(member, TEAM - 1)
+        real, positions = (member < TEAM) & (row < q_len), position + row
         offsets = query_offsets(q_strides, token + row, heads, HEAD_DIM)
         queries = tl.load(q + offsets, real[:, None], 0)
         pages = page_table + request * table_stride
@@ -178,7 +178,7 @@ def _decode(
         sums = tl.zeros([ROWS, HEAD_DIM], tl.float32)
         skipped = 0
         if MODE == "dense":  # over all tiles, or over those that a screen has listed
-            line = (request * num_kv_heads + kv_head) * max_tiles
+            line = (request * teams + team) * max_tiles
             for tile in range(first_tile, end_tile):
                 if listed is None or tl.load(listed + line + tile) != 0:
                     keys = tile * TILE_KEYS + lane
@@ -193,7 +193,7 @@ def _decode(
                         logits, tile_v.to(queries.dtype), top, total, sums
                     )
                 else:
-                    skipped += GROUP
+                    skipped += TEAM
         elif MODE == "screened":
             local = first_local_tile(position)
             seed = tl.where(real, -INF, INF)  # padding rows never vote
@@ -217,10 +217,11 @@ def _decode(
                     ).to(queries.dtype)
                     top, total, sums = accumulate(logits, tile_v, top, total, sums)
                 else:
-                    skipped += GROUP
+                    skipped += TEAM
         elif MODE == "sampled":
             rough = queries if key_copy is None else rounded_queries(queries, BITS)
-            cache = (k, k_strides, key_copy, copy_strides, pages, kv_head, kv_len, k_scale, cap)
+            rough_scale = k_scale if key_copy is None else scale
+            cache = (k, k_strides, key_copy, copy_strides, pages, kv_head, kv_len, rough_scale, cap)
             local, bar = first_local_tile(position), tl.min(bars)
             seed = top if sinks is None else tl.load(sinks + heads) * LOG2_E
             for tile in range(tl.maximum(local, 1) - 1, tl.cdiv(kv_len, TILE_KEYS)):
@@ -228,7 +229,7 @@ def _decode(
                 logits = rough_logits(rough, positions, keys, cache, PAGE_SIZE, HEAD_DIM, BITS)
                 seed = add_to_seed(seed, logits)
             # The mean over the rows is part of the seed, and padding rows add nothing to it.
-            seed = tl.where(real, seed + 0.5 * tl.log2(q_len * (GROUP * 1.0)), INF)
+            seed = tl.where(real, seed + 0.5 * tl.log2(q_len * (TEAM * 1.0)), INF)
             for tile in range(first_tile, end_tile):
                 keys = tile * TILE_KEYS + lane
                 logits = rough_logits(rough, positions, keys, cache, PAGE_SIZE, HEAD_DIM, BITS)
@@ -237,9 +238,9 @@ def _decode(
                 if scores is not None:
                     wanted = (real & (row == 0))[:, None] & (keys < kv_len)[None, :]
                     tl.store(own_scores[:, None] + keys[None, :], score[None, :], wanted)
-                chance = draws(layer, first_head + kv_head * GROUP, position, keys)
+                chance = draws(layer, first_head + team * TEAM, position, keys)
                 keep = (keys < kv_len) & (score >= bar * chance)
-                skipped += GROUP * tl.sum(((keys < kv_len) & ~keep).to(tl.int32))
+                skipped += TEAM * tl.sum(((keys < kv_len) & ~keep).to(tl.int32))
                 if tl.max(keep.to(tl.int32)) > 0:
                     ends = tl.where(keep, kv_len, 0)  # so that only the kept rows are read
                     tile_k = load_tile(
@@ -292,7 +293,7 @@ def _decode(
         if MODE != "maxima":
             if counters is not None:
                 own_keys = tl.minimum(end_tile * TILE_KEYS, kv_len) - first_tile * TILE_KEYS
-                seen = tl.cdiv(own_keys, ENTRY_KEYS * SPAN) * GROUP
+                seen = tl.cdiv(own_keys, ENTRY_KEYS * SPAN) * TEAM
                 tl.atomic_add(counters, seen.to(tl.int64), sem="relaxed")
                 tl.atomic_add(counters + 1, skipped, sem="relaxed")
             split_stride = num_q_heads * MAX_ROWS * (HEAD_DIM + PARTIAL_TAIL)
@@ -303,7 +304,7 @@ def _decode(
             tl.store(part + HEAD_DIM + 1, total, real)
             tl.debug_barrier()
             arrived, siblings = (
-                arrivals + request * num_kv_heads + kv_head,
+                arrivals + request * teams + team,
                 tl.load(entry + SIBLINGS),
             )
             if tl.atomic_add(arrived, 1, sem="acq_rel") == siblings - 1:
@@ -327,7 +328,7 @@ def decode(
     max_rows = space.sizes.routing.max_decode_rows
     copy = call.kv.key_copy if mode == "sampled" else None
     tokens = next_power_of_2(max_rows)
-    rows = max(16, next_power_of_2(call.group) * tokens)
+    rows = max(16, next_power_of_2(space.sizes.team_heads) * tokens)
     # Occupancy hides the wait for V, so registers are capped to fit this many programs.
     programs = 4 if rows * call.head_dim <= 16 * 128 else 2
     return launch_triton(
@@ -345,6 +346,7 @@ def decode(
         scores=scores,
         listed=listed,
         MODE=mode,
+        TEAM=space.sizes.team_heads,
         key_copy=copy,
         BITS=0 if copy is None else call.kv.copy_bits,
         copy_strides=None if copy is None else copy.stride()[:3],

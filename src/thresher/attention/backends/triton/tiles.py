@@ -62,9 +62,12 @@ def load_tile(
 
 
 @triton.jit
-def head_scale(scales: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
-    """An FP8 cache's scale, or 1 where `scales` is None."""
-    return 1.0 if scales is None else tl.load(scales + kv_head)
+def head_scale(scales: tl.tuple, kv_head: tl.tensor) -> tl.tensor:
+    """An FP8 cache's scale, from their tensor and its stride, or 1 where `scales` is None."""
+    if scales is None:
+        return 1.0
+    else:
+        return tl.load(scales[0] + kv_head * scales[1])
 
 
 @triton.jit

@@ -57,7 +57,7 @@ class _Group:
         """The page table of a request for each row of `free`, `[requests, distinct pages]`."""
         source, places = self.used.unique(return_inverse=True)
         for layer in self.queries:
-            for part in layer.kv_cache, layer.impl.own.pages(layer.kv_cache).key_copy:
+            for part in layer.kv_cache, layer.impl.own.pages(layer, layer.kv_cache).key_copy:
                 if part is not None:
                     part[free] = part[source]
         table = self.pages.repeat(len(free), 1)

@@ -54,7 +54,9 @@ class CalibratingWorker(Worker):
         """Quality is measured wherever the policy skips, whether or not that is faster."""
         if self.rehearsal:
             return super()._routing_for(layer, spec, policy)
-        routing = Routing.for_decode(spec.capacity.group, compat.draft_tokens(self.config))
+        routing = Routing.for_decode(
+            spec.rule, spec.capacity.group, compat.draft_tokens(self.config)
+        )
         return routing.where_it_pays(policy, BreakEven(0, 0), spec.capacity.max_kv_len)
 
     # The methods below are called by name from the front end, with plain data both ways.

@@ -201,7 +201,7 @@ class Impl(Dense):
     ) -> None:
         if not self.own.copy_bits:
             return super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
-        backends.writer(key.device)(self.own.pages(kv_cache), slot_mapping, key, value)
+        backends.writer(key.device)(self.own.pages(layer, kv_cache), slot_mapping, key, value)
 
     def forward(
         self,

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -51,7 +51,11 @@ class Layer:
         # Read at each call, since sinks are weights and load after the constructor.
         return Softmax(self.scale, self.softcap, None if self.sinks is None else self.sinks.float())
 
-    def pages(self, cache: Tensor) -> PagedKV:
+    def _by_head(self, scale: Tensor) -> Tensor:
+        """A view, since vLLM may change a scale in place."""
+        return scale.detach().view(-1).expand(self.shape[1])
+
+    def pages(self, module: Any, cache: Tensor) -> PagedKV:
         """From vLLM's `[pages, kv_heads, page_size, K then V]`, whatever its strides."""
         if (key := location(cache)) not in self._views:
             # An alias, so that the views die with vLLM's tensor: it may try a small cache first.
@@ -62,7 +66,8 @@ class Layer:
                 .chunk(2, -1)
             )
             copy = key_copy.in_padding(alias, self.copy_bits) if self.copy_bits else None
-            self._views[key] = PagedKV(k, v, key_copy=copy)
+            scales = map(self._by_head, (module._k_scale, module._v_scale)) if self.fp8 else ()
+            self._views[key] = replace(PagedKV(k, v, *scales), key_copy=copy)
             weakref.finalize(cache, self._views.pop, key, None)
         return self._views[key]
 
@@ -73,14 +78,7 @@ class Layer:
     def inputs(
         self, module: Any, query: Tensor, cache: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, PagedKV]:
-        kv = self.pages(cache)
-        if not self.fp8:
-            return query, kv
-        q_scale, k_scale, v_scale = (
-            scale.reshape(-1).expand(kv.num_kv_heads).contiguous()
-            for scale in (module._q_scale, module._k_scale, module._v_scale)
-        )
-        if query.dtype != dtype:  # vLLM quantised it for its own kernel
-            grouped = query.float().unflatten(1, (kv.num_kv_heads, -1))
-            query = (grouped * q_scale[:, None, None]).flatten(1, 2).to(dtype)
-        return query, PagedKV(kv.k, kv.v, k_scale, v_scale)
+        if query.dtype != dtype:  # vLLM quantised it, and the kernels widen the cache to meet it
+            query = query.to(dtype)
+            query.unflatten(1, (self.shape[1], -1)).mul_(module._q_scale.view(-1, 1, 1))
+        return query, self.pages(module, cache)

@@ -4,12 +4,10 @@ The copy is part of the page: vLLM's budget counts it, and it is shared and reus
 """
 
 import os
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from thresher.errors import ThresherError
-from thresher.integrations.vllm.serving.layer import Layer
 from thresher.paging.key_copy import BOX
 from thresher.policy.rule import key_copy_bytes
 
@@ -17,14 +15,13 @@ _WHOLE_PAGES = "NHD", "HND", "LBNHC", "LBHNC", "BLNHC", "BLHNC"
 """The layouts in which a layer's page lies in one piece."""
 
 
-def obstacle(vllm_config: Any, layers: Iterable[Layer]) -> str | None:
+def obstacle(vllm_config: Any) -> str | None:
     """What keeps the pages from having a key copy."""
     cache, layout = vllm_config.cache_config, os.environ.get("VLLM_KV_CACHE_LAYOUT") or "NHD"
     reasons = {
         "pages that arrive from a KV connector or from offloading": vllm_config.kv_transfer_config
         or cache.kv_offloading_size,
         f"the cache layout {layout}": layout not in _WHOLE_PAGES,
-        "an FP8 cache": any(layer.fp8 for layer in layers),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

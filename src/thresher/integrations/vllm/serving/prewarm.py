@@ -20,7 +20,7 @@ def prewarm(attention: SparseAttention, layers: list[Layer], page_size: int) -> 
     tokens = min(max_tokens, max(routing.min_prefill_rows, BLOCK_ROWS))
     q = torch.zeros(tokens, heads, head_dim, dtype=spec.dtype, device=spec.device)
     cache = q.new_zeros((2, page_size, kv_heads, head_dim), dtype=spec.kv_dtype)
-    scale = q.new_ones(kv_heads, dtype=torch.float32) if layers[0].fp8 else None
+    scale = q.new_ones(1, dtype=torch.float32).expand(kv_heads) if layers[0].fp8 else None
     zeros = q.new_zeros(2, dtype=torch.int32)
     variants = {
         (phase, "skipping" if layer.skipping.of(phase) else "dense"): layer

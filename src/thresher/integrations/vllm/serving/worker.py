@@ -29,8 +29,8 @@ from thresher.integrations.vllm.serving.traffic import Traffic
 from thresher.models.config import local_folder
 from thresher.paging import key_copy
 from thresher.policy.checkpoint import Policy
-from thresher.policy.routing import MAX_DECODE_ROWS, Routing
-from thresher.policy.rule import SCREENED, DecodeScreen, Phase, Rule
+from thresher.policy.routing import Routing
+from thresher.policy.rule import MAX_DECODE_ROWS, SCREENED, DecodeScreen, Phase, Rule
 from thresher.policy.workspace import engine_capacity
 
 logger = init_logger("vllm.thresher")
@@ -125,7 +125,7 @@ class Worker:
             layer.obstacle = layer.obstacle or self.obstacle or self._obstacle(name, module)
             if layer.obstacle is None:
                 self.ours[name], layer.index = layer, layer_index(name) or 0
-        self._drop_copy(padding.obstacle(self.config, self.ours.values()))
+        self._drop_copy(padding.obstacle(self.config))
         self._drop_copy(self._layers_obstacle())
         if self._copy_bits and not self._copy_is_read():
             self._drop_copy("decode that is dense anyway")
@@ -191,10 +191,10 @@ class Worker:
     def _routing_for(self, layer: Layer, spec: Spec, policy: Policy) -> Routing:
         capacity, drafts = spec.capacity, compat.draft_tokens(self.config)
         break_even = backends.choose(spec).kind.break_even(spec)
-        routing = Routing.for_decode(capacity.group, drafts)
+        routing = Routing.for_decode(spec.rule, capacity.group, drafts)
         if spec.device.type == "cuda":
-            routing = Routing.for_engine(capacity.num_q_heads, capacity.group, drafts)
-            if capacity.group > MAX_DECODE_ROWS:
+            routing = Routing.for_engine(spec.rule, capacity.num_q_heads, capacity.group, drafts)
+            if spec.rule.team_heads(capacity.group, 1) > MAX_DECODE_ROWS:
                 break_even = break_even._replace(decode=1.0)
         routing = routing.where_it_pays(policy, break_even, self.config.model_config.max_model_len)
         return layer.rest_type.narrowed(routing, drafts)
