@@ -45,3 +45,9 @@ def calibration_file(model_folder, tmp_path_factory):
 def sampled_file(model_folder, tmp_path_factory):
     """Of the default rule."""
     return calibrated(model_folder, tmp_path_factory.mktemp("sampled"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test depends on the draws of those before it."""
+    torch.manual_seed(0)

@@ -234,7 +234,8 @@ def test_the_readme_s_example_runs_a_calibration(lengths):
     code = code.replace('"smollm3.json"', repr(str(TESTS / "policy/version-2.json")))
     problem = problem_of(lengths, num_q_heads=4, num_kv_heads=2, dtype=torch.bfloat16)
     q, k_pages, v_pages, table, starts, kv_lens = problem.tensors
-    expected = oracles.dense(problem)
+    v_pages += 3  # or the output would be little more than sampling's noise
+    dense = oracles.dense(problem)
     places = [problem.kv.places(row, n) for row, (_, n) in zip(table, lengths, strict=True)]
     slots = [
         (page * 16 + row)[-new:] for (page, row), (new, _) in zip(places, lengths, strict=True)
@@ -246,8 +247,12 @@ def test_the_readme_s_example_runs_a_calibration(lengths):
     names |= {"page_table": table, "cu_seqlens_q": starts, "kv_lens": kv_lens, "slots": slots}
     exec(code, names := names | {"caches": [(k_pages, v_pages)], "max_q_len": lengths[0][0]})
     assert len(code.splitlines()) == 10
-    assert oracles.row_error(names["out"], expected) < 0.1
-    names["attention"].run(0, q, k_pages, v_pages, stats=(stats := TileStats()))
+    assert oracles.row_error(names["out"], dense) < 0.3
+    attention, stats = names["attention"], TileStats()
+    fresh = attention.new_key_copy(k_pages)
+    assert torch.equal(
+        attention.run(0, q, k_pages, v_pages, stats=stats, key_copy=fresh), names["out"]
+    )
     assert stats.sparsity > 0.2
 
 

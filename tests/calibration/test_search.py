@@ -59,7 +59,7 @@ def test_the_variance_of_sampled_decode_is_its_mean_squared_error():
     )
     predicted = queries.sampling_errors(layer.screen()[Phase.DECODE][:, ::2], 0.0)
     exact, seen = layer.attend(torch.empty_like(problem.q)), []
-    for number in range(200):  # each layer draws anew
+    for number in range(600):  # each layer draws anew
         layer.skipping = Skipping(None, Thresholds(torch.full((1, 4), 2.0**-7)), number)
         change = layer.attend(torch.empty_like(exact)) - exact
         seen.append((change.transpose(0, 1) @ projection).square().sum())

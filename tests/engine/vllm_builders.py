@@ -49,8 +49,14 @@ def mixed_step(builder):
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
     asking = SimpleNamespace(extra_args={"thresher": "dense"})
-    new = [SimpleNamespace(req_id=3, sampling_params=asking)]
-    scheduled = SimpleNamespace(total_num_scheduled_tokens=sum(Q_LENS), scheduled_new_reqs=new)
+    new = [
+        SimpleNamespace(
+            req_id=3, sampling_params=asking, prompt_token_ids=[], num_computed_tokens=0
+        )
+    ]
+    scheduled = SimpleNamespace(
+        total_num_scheduled_tokens=sum(Q_LENS), scheduled_new_reqs=new, num_scheduled_tokens=Q_LENS
+    )
     builder.worker.traffic.begin(scheduled, range(5), range(5))
     starts, lengths = torch.tensor([0, *Q_LENS]).cumsum(0).int(), torch.tensor(KV_LENS).int()
     common = CommonAttentionMetadata(

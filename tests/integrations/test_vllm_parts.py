@@ -1,6 +1,7 @@
 """The parts of the vLLM integration that need no vLLM."""
 
 import asyncio
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -55,9 +56,15 @@ def test_one_variable_turns_it_on(monkeypatch, text, on, calibration):
     assert SWITCH not in serve.stock_server("model", [])[1]
 
 
-def request(name="a", mode=None, salt=None):
+def request(name="a", mode=None, salt=None, length=0):
     parameters = SimpleNamespace(extra_args=mode and {"thresher": mode})
-    return SimpleNamespace(req_id=name, sampling_params=parameters, cache_salt=salt)
+    return SimpleNamespace(
+        req_id=name,
+        sampling_params=parameters,
+        cache_salt=salt,
+        prompt_token_ids=[0] * length,
+        num_computed_tokens=0,
+    )
 
 
 def test_no_salt_reaches_the_pages_of_the_other_mode():
@@ -86,7 +93,11 @@ def test_each_token_is_counted_once_with_its_reason():
     )
     for step in range(200):
         new = [request("gone", "dense"), request("dense", "dense"), request("ours")] * (not step)
-        scheduled = SimpleNamespace(total_num_scheduled_tokens=2110, scheduled_new_reqs=new)
+        scheduled = SimpleNamespace(
+            total_num_scheduled_tokens=2110,
+            scheduled_new_reqs=new,
+            num_scheduled_tokens=defaultdict(int),
+        )
         traffic.begin(scheduled, list(batch), batch)
         for _builder in range(2 if step else 0):
             traffic.see(common, routing)
@@ -95,6 +106,23 @@ def test_each_token_is_counted_once_with_its_reason():
     assert traffic.counts() == {name: 199 * n for name, n in each.items()} | {"unsupported": 2110}
     traffic.begin(scheduled, ["ours"], {"ours"})
     assert traffic.dense(1, torch.device("cpu")) is None
+
+
+def test_a_chunk_continues_while_a_block_of_its_prompt_is_left():
+    traffic, lengths = Traffic(), {"whole": 500, "long": 1128, "nearly": 627}
+    new = [request(name, length=length) for name, length in lengths.items()]
+    seen = []
+    for reached in 500, 1000, 1128:
+        scheduled = SimpleNamespace(
+            total_num_scheduled_tokens=1,
+            scheduled_new_reqs=new,
+            num_scheduled_tokens=dict.fromkeys(lengths, 500),
+        )
+        traffic.begin(scheduled, list(lengths), lengths)
+        common = SimpleNamespace(num_reqs=3, seq_lens_cpu_upper_bound=torch.tensor([reached] * 3))
+        own, new = traffic.continues(common, torch.device("cpu")), []
+        seen.append(None if own is None else own.tolist())
+    assert seen == [[False, True, False], [False, True, False], None]
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ Each start gives a `config`, vLLM's `options` and perhaps a `draft`'s config or 
 `files`. One whose config holds a calibration runs on Thresher's backend. All are predicted before
 the first is made. The exit status is 1 if one does not start, or is over 1% off in tokens.
 
-Under vLLM 0.26 a start ends as soon as the cache has its size. One marked `alone` has the GPU to
-itself. The others share it, so their reading of free memory is replaced by the driver's account of
-their own process. vLLM 0.35 sizes its cache after warm-up, so each start runs whole and alone.
+Under vLLM 0.26 a start ends as soon as the cache has its size. vLLM 0.35 sizes it after warm-up, so
+there each start runs whole. One marked `alone` has the GPU to itself. The others share it, so their
+reading of free memory is replaced by the driver's account of their own process.
 """
 
 import argparse
@@ -58,7 +58,8 @@ def count_only_this_process():
     with CONTEXT_LOCK:  # in a container, the driver knows us by another number
         before = usage()
         total = torch.cuda.mem_get_info()[1]
-        (ours,) = usage().keys() - before.keys()
+        new = usage().keys() - before.keys()
+    (ours,) = [os.getpid()] if os.getpid() in new else new
     torch.accelerator.get_memory_info = lambda device=None: (total - usage()[ours], total)
 
 
@@ -128,7 +129,7 @@ def run(start, folder):
         if start["predicted"]["workspace_bytes"]:
             os.environ.update(Options().environment())
             options["attention_backend"] = "CUSTOM"
-        if not (MEASURES or start.get("alone")):
+        if not start.get("alone"):
             count_only_this_process()
         tune_briefly()
         raise Sized(after_warm_up(LLM(str(folder), load_format="dummy", **options)))
@@ -175,7 +176,7 @@ def main():
         core.EngineCore._initialize_kv_caches = size_cache
     registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM again
     gc.freeze()  # vLLM collects garbage a dozen times in a start
-    shared = [start for start in starts if not (MEASURES or start.get("alone"))]
+    shared = [start for start in starts if not start.get("alone")]
     run_all(shared, root, arguments.jobs, arguments.seconds[0])
     run_all([start for start in starts if start not in shared], root, 1, arguments.seconds[1])
 
