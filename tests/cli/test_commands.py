@@ -488,9 +488,9 @@ def test_bench_times_a_users_documents(thresher, model_folder, sampled_file, tmp
 @pytest.mark.parametrize(
     ("flags", "case"),
     [
-        ("--fp8", "decode 2 x 2048, int2"),
+        ("--fp8", "decode 2 x 2048, int4"),
         ("--rule screened", "decode 2 x 2048, int4"),
-        ("--draft-tokens 3", "decode 2 x 2048, 3 drafts, int2"),
+        ("--draft-tokens 3", "decode 2 x 2048, 3 drafts, int4"),
     ],
 )
 def test_bench_times_other_kernels_on_planted_data(flags, case, capsys):

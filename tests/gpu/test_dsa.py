@@ -66,7 +66,7 @@ def test_calls_sent_to_a_peer_give_the_same_result(shape, peer, monkeypatch):
         case.positions[1], case.positions[3, 5:] = -1, -1
         assert device.mla_kernel(case.parts, case.cache, case.positions, False) == peer
         assert case.error(case.run()) < 0.01
-        slots = case.positions.clamp(max=63 * 64) + 64 * (case.positions >= 0)
+        slots = case.positions.clamp(max=63 * 64) + 64 * (case.positions >= 0).int()
         arguments = case.parts, case.cache, slots, (slots >= 0).sum(1).int(), 0.05
         results = device.sparse_mla(*arguments), device.own_mla(*arguments)
         torch.testing.assert_close(*results, atol=0.05, rtol=0.02)

@@ -3,8 +3,9 @@
     python tests/planner/record_starts.py tests/planner/unrecorded-starts.json new.json --jobs 5
 
 Each start gives a `config`, vLLM's `options` and perhaps a `draft`'s config or a processor's
-`files`. One whose config holds a calibration runs on Thresher's backend. All are predicted before
-the first is made. The exit status is 1 if one does not start, or is over 1% off in tokens.
+`files`. Options under `also` are for vLLM alone. One whose config holds a calibration runs on
+Thresher's backend. All are predicted before the first is made. The exit status is 1 if one does not
+start, or is over 1% off in tokens.
 
 Under vLLM 0.26 a start ends as soon as the cache has its size. vLLM 0.35 sizes it after warm-up, so
 there each start runs whole. One marked `alone` has the GPU to itself. The others share it, so their
@@ -126,6 +127,7 @@ def run(start, folder):
         os.dup2(log.fileno(), 2)
     try:
         options = lay_out(start, folder) | {"skip_tokenizer_init": "files" not in start}
+        options |= start.get("also", {})
         if start["predicted"]["workspace_bytes"]:
             os.environ.update(Options().environment())
             options["attention_backend"] = "CUSTOM"

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,6 +30,12 @@ def test_sampled_decode_takes_any_group_with_its_drafts_in_the_fewest_teams(grou
     assert rows == 1 + drafts
     assert group % heads == 0 and heads * rows <= MAX_DECODE_ROWS
     assert all(group % more for more in range(heads + 1, MAX_DECODE_ROWS // rows + 1))
+
+
+def test_more_teams_need_more_sparsity_until_their_screens_alone_cost_dense_attention():
+    needed = [BreakEven(0.15, 0.5).with_teams(teams).decode for teams in (1, 2, 4, 5, 16)]
+    assert needed == pytest.approx([0.5, 0.8125, 0.96875, 1, 1])
+    assert BreakEven(0.15, 1).with_teams(2) == (0.15, 1)
 
 
 LIMITS = st.sampled_from([0, 2, 5, 9, NEVER])

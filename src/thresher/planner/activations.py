@@ -77,17 +77,20 @@ def _recurrent(scenario: Scenario, sublayer: Recurrent) -> int:
     return projected + 3 * width
 
 
+def context_bytes(scenario: Scenario, sublayer: Latent) -> int:
+    """The keys and values of a chunk of context. A run without a batch allocates as much."""
+    slots = scenario.batch_requests * (scenario.settings.block_size or scenario.release.page_size)
+    chunk = max(min(max(8 * scenario.max_len, 4 * slots), 64 * 1024), slots)
+    return chunk * sublayer.up_projection.outputs * scenario.dtype_bytes
+
+
 def _latent_bytes(scenario: Scenario, sublayer: Latent) -> int:
     """Beside the queries, either the keys of a chunk of context or the indexer's scores."""
     size, hidden = scenario.dtype_bytes, scenario.model.hidden
     row, alive = scenario.batch_tokens * size, hidden + sublayer.q_width + sublayer.latent_width
     if not scenario.compiles:  # the layer's input, and the latents before their norms
         alive += hidden + 2 * sublayer.q_rank + sublayer.kv_rank
-    slots = scenario.batch_requests * (scenario.settings.block_size or scenario.release.page_size)
-    chunk = max(min(max(8 * scenario.max_len, 4 * slots), 64 * 1024), slots)
-    attending = (
-        row * sublayer.num_q_heads * sublayer.v_dim + chunk * sublayer.up_projection.outputs * size
-    )
+    attending = row * sublayer.num_q_heads * sublayer.v_dim + context_bytes(scenario, sublayer)
     scoring = 0
     if sublayer.indexer:  # its queries, and their FP8 copy
         queries = scenario.batch_tokens * sublayer.indexer.num_heads * sublayer.indexer.head_dim

@@ -2,13 +2,17 @@
 
 from thresher.models.gpus import Links
 from thresher.models.sublayers import Attention, Experts, Latent
-from thresher.planner.activations import CUBLAS_BYTES, Peak, received_bytes
+from thresher.planner.activations import CUBLAS_BYTES, Peak, context_bytes, received_bytes
 from thresher.planner.estimate import GIB, MIB, Estimate
 from thresher.planner.releases import Change
 from thresher.planner.scenario import Scenario
 
 _GRAPH_SPLITS = 32
 """Under a graph, FlashAttention 3 keeps this many partial results for each query."""
+
+_SPAN_BYTES = 22 * MIB
+"""The first runner captures two graphs, and charges all the others what the second took. That can
+include a new span of each of the allocator's two pools."""
 
 _KERNEL_BYTES, _STACK_BYTES = 70 * MIB, 160 * MIB
 """The code of the kernels that a start loads, and their local memory on a large GPU."""
@@ -118,4 +122,10 @@ def graphs(scenario: Scenario, layers: range) -> Estimate:
     records *= 1 + scenario.settings.enable_lora  # each size with adapters, and without
     # The first runner takes the larger of its two first captures for the whole pool.
     pool = (sum if scenario.second_runner else max)((partials, CUBLAS_BYTES + states))
-    return Estimate.around(pool + records * MIB, 0.4, 2.5)
+    if scenario.second_runner or not drafter:
+        return Estimate.around(pool + records * MIB, 0.4, 2.5)
+    # The draft runs eagerly after each capture, and what it leaves cached is counted too.
+    latents = [one for one in drafter.sublayers_of(range(depths[1])) if isinstance(one, Latent)]
+    pool += max((context_bytes(drafter, one) for one in latents), default=0)
+    value, low, high = Estimate.around(pool + records * MIB, 0.4, 2.5)
+    return Estimate(value, low, max(high, value + max(len(mixed), len(whole)) * _SPAN_BYTES))

@@ -19,6 +19,9 @@ MIN_PREFILL_ITEMS = 64
 MIN_PREFILL_BLOCKS = 4
 """In a shorter chunk, most blocks are tail blocks, whose screen costs half of dense attention."""
 
+DECODE_SCREEN_SHARE = 0.2
+"""About what the screen of the key copy costs, as a share of dense decode."""
+
 
 def route(q_len: Any, kv_len: Any, limits: Any) -> tuple[Any, Any]:
     """Whether a request is ours as prefill, and whether as decode, under `Routing.limits`.
@@ -37,6 +40,11 @@ class BreakEven(NamedTuple):
 
     prefill: float
     decode: float
+
+    def with_teams(self, teams: int) -> Self:
+        """Each team of a KV head screens all its keys, and reads those that it lists."""
+        kept = (1 - self.decode) * (1 / teams - DECODE_SCREEN_SHARE) / (1 - DECODE_SCREEN_SHARE)
+        return self._replace(decode=1 - max(kept, 0))
 
 
 @dataclass(frozen=True)

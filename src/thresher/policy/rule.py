@@ -163,7 +163,7 @@ BLASST = Rule(
 SAMPLED = Rule(
     "sampled",
     query_stride=32,
-    decode_screen=DecodeScreen.INT2,
+    decode_screen=DecodeScreen.INT4,
     strides=(16, 32),
     screens=tuple(DecodeScreen),
     prefill_keys=1,

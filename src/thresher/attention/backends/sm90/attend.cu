@@ -12,23 +12,21 @@ constexpr int COMPUTE_REGISTERS = 252 - LOADER_REGISTERS / 2;
 constexpr float MAX_PROB = BF16 ? 0x1p30f : 0x1p15f;
 constexpr int PV_COLUMNS = HEAD_DIM == 64 ? 64 : 128;
 
-DEVICE void load(const Params& p, Control& control, u32 buffers, int warp) {
+// Each role has a loop of its own. The compiler then sees that a warp's lanes stay together, and
+// keeps what they share in uniform registers.
+template <bool PUBLISHES, bool KEYS>
+DEVICE void load(const Params& p, Control& control, u32 buffers) {
   u32 turn = 0;
   for (int q_turn = 0, index = blockIdx.x;; ++q_turn) {
-    Item item;
-    if (warp == 0)
-      item = publish(p, control, buffers, index, q_turn);
-    else
-      control.q.wait_full(q_turn), item = control.items[q_turn % Q_STAGES];
+    if (!PUBLISHES) control.q.wait_full(q_turn);
+    const Item item =
+        PUBLISHES ? publish(p, control, buffers, index, q_turn) : control.items[q_turn % Q_STAGES];
     if (!item.steps) return;
-    if (warp < WARPS_PER_STREAM)
-      load_k(p, item, control, buffers, turn);
-    else
-      load_v(p, item, control, buffers, turn);
-    if (warp == 0)
+    KEYS ? load_k(p, item, control, buffers, turn) : load_v(p, item, control, buffers, turn);
+    if (PUBLISHES)
       index = claim(p);
     else
-      control.q.release(q_turn);
+      barrier_arrive(control.q.empty[q_turn % Q_STAGES]);
   }
 }
 
@@ -252,7 +250,7 @@ DEVICE void compute(const Params& p, Control& control, u32 q_buffers, int warpgr
     control.v.release(turn++);
     warpgroup_sync(warpgroup);
     store(p, item, rows, q_address, first_row);
-    control.q.release(q_turn);
+    barrier_arrive(control.q.empty[q_turn % Q_STAGES]);
   }
 }
 
@@ -263,7 +261,8 @@ extern "C" __global__ void __launch_bounds__(32 * (LOADER_WARPS + COMPUTE_WARPS)
   Control& control = *(Control*)(buffers + V_OFFSET + V_STAGES * STEP_BYTES);
   const u32 base = shared_address(buffers);
   if (threadIdx.x == 0) {
-    control.q.init(COMPUTE_WARPS + 2 * WARPS_PER_STREAM - 1);  // the other loaders read items too
+    // Every thread reads an item, but for the warp that publishes it.
+    control.q.init(32 * (COMPUTE_WARPS + 2 * WARPS_PER_STREAM - 1));
     control.k.init(COMPUTE_WARPS * (GATHERS ? 32 : 1), ARRIVALS_PER_STEP),
         control.v.init(COMPUTE_WARPS, ARRIVALS_PER_STEP);
     fence_async();
@@ -272,7 +271,12 @@ extern "C" __global__ void __launch_bounds__(32 * (LOADER_WARPS + COMPUTE_WARPS)
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < LOADER_WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
-    if (warp < 2 * WARPS_PER_STREAM) load(p, control, base, warp);
+    if (warp == 0)
+      load<true, true>(p, control, base);
+    else if (GATHERS && warp < WARPS_PER_STREAM)
+      load<false, true>(p, control, base);
+    else if (warp < 2 * WARPS_PER_STREAM)
+      load<false, false>(p, control, base);
     if (GATHERS) asm volatile("cp.async.wait_all;" ::: "memory");
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COMPUTE_REGISTERS));

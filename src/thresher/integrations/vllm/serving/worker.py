@@ -196,6 +196,9 @@ class Worker:
             routing = Routing.for_engine(spec.rule, capacity.num_q_heads, capacity.group, drafts)
             if spec.rule.team_heads(capacity.group, 1) > MAX_DECODE_ROWS:
                 break_even = break_even._replace(decode=1.0)
+            elif spec.rule.splits_groups:
+                heads = spec.rule.team_heads(capacity.group, routing.max_decode_rows)
+                break_even = break_even.with_teams(capacity.group // heads)
         routing = routing.where_it_pays(policy, break_even, self.config.model_config.max_model_len)
         return layer.rest_type.narrowed(routing, drafts)
 
