@@ -7,12 +7,14 @@ import pytest
 import torch
 from torch import nn
 
+from thresher.attention.stats import TileStats
 from thresher.bench import timing
 from thresher.collect import registry
-from thresher.collect.operators import measure, values
+from thresher.collect.operators import measure, thresher_attention, values
 from thresher.collect.operators.workload import DEVICE, Workload
 from thresher.collect.tables import TABLES, Case
 from thresher.dsa import caches
+from thresher.policy.rule import default_rule
 
 WEIGHTS = {
     "weight": ((96, 64), torch.bfloat16),
@@ -87,6 +89,16 @@ def test_our_own_operators_are_measured(table):
     module = registry.route(TABLES[table].operator, "0.26.0").module
     samples, kernel_source = measure.measure(module, Case(table, key))
     assert len(samples) >= 5 and min(samples) > 0 and kernel_source.startswith("thresher")
+
+
+@pytest.mark.parametrize(("new", "sparsity"), [(1, 0), (1, 0.75), (512, 0.75)])
+def test_our_attention_is_timed_under_the_default_rule_and_skips_what_its_row_says(new, sparsity):
+    key = {"batch_size": 1, "isl": new, "step": 8192 - new, "sparsity": sparsity}
+    key |= {"num_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    with thresher_attention.prepare(Case("thresher_context_attention", key)) as ((run,), source):
+        run(stats := TileStats())
+    assert source == f"thresher.{default_rule(None, None).name}"
+    assert 0.7 * sparsity <= stats.sparsity <= sparsity + 0.02
 
 
 def test_samples_are_per_call(monkeypatch):

@@ -85,10 +85,26 @@ def _problem(
     return problem
 
 
+def as_served(
+    problem: Problem, rule: Rule, skips: bool = True, drafts: int = 0, backend: str | None = None
+) -> tuple[Run, int]:
+    """A run that skips the planted keys, with the rule's key copy; and its workspace in bytes."""
+    (_, heads, head_dim), device = problem.q.shape, problem.q.device
+    threshold = SAMPLED_THRESHOLD if rule.prefill_floor < 1 else THRESHOLD
+    return planned_and_run(
+        replace(problem, kv=with_key_copy(problem.kv, rule.decode_screen.bits)),
+        rule,
+        given_thresholds(threshold if skips else None, None, range(heads), device),
+        Softmax(head_dim**-0.5),
+        drafts=drafts,
+        backend=backend,
+    )
+
+
 def _planted(
     case: Case, sparsity: float, problem: Problem, modelopt: bool, variant: Variant | None
 ) -> Timing:
-    (_, heads, head_dim), device = problem.q.shape, problem.q.device
+    head_dim, device = problem.q.shape[2], problem.q.device
     rule, backend, fp8, _ = variant or Variant(SCREENED, None, False, 0)
     peer, stats = dense_peer(problem, head_dim**-0.5, backend == "triton"), TileStats()
 
@@ -99,15 +115,8 @@ def _planted(
     ours: Run = one_call
     workspace = None if variant else _workspace(one_call, device)
     if case.screen.bits or variant:
-        threshold = SAMPLED_THRESHOLD if rule.prefill_floor < 1 else THRESHOLD
-        ours, workspace = planned_and_run(
-            replace(problem, kv=with_key_copy(problem.kv, case.screen.bits)),
-            rule.with_settings(decode_screen=case.screen),
-            given_thresholds(threshold, None, range(heads), device),
-            Softmax(head_dim**-0.5),
-            drafts=case.drafts,
-            backend=backend,
-        )
+        rule = rule.with_settings(decode_screen=case.screen)
+        ours, workspace = as_served(problem, rule, drafts=case.drafts, backend=backend)
     error = relative_error(ours(stats), peer.run(), dim=-1)
     require(error, case, FP8_TOLERANCE if fp8 else TOLERANCE)
     runs: list[Callable[[], object]] = [ours, peer.run]

@@ -1,15 +1,13 @@
-"""Thresher's skip-softmax attention, selection included, on the data of `thresher bench`."""
+"""Thresher's default rule, selection included, on the planted data of `thresher bench`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
-import torch
-
-from thresher.attention.functional import paged_attention
 from thresher.bench.cases import planted
+from thresher.bench.planted import as_served
 from thresher.collect.operators.workload import DEVICE, Workload
 from thresher.collect.tables import Case
+from thresher.policy.rule import SAMPLED
 
 
 @contextmanager
@@ -23,6 +21,5 @@ def prepare(case: Case) -> Iterator[Workload]:
         head_dim=key["head_dim"],
         device=DEVICE,
     )
-    threshold, out = 1e-3 if key["sparsity"] else None, torch.empty_like(problem.q)
-    call = partial(paged_attention, *problem.tensors, threshold=threshold, out=out)
-    yield Workload([call], "thresher.paged_attention")
+    run, _ = as_served(problem, SAMPLED, skips=key["sparsity"] > 0)
+    yield Workload([run], f"thresher.{SAMPLED.name}")
