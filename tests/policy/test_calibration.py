@@ -32,7 +32,7 @@ def test_version_2_opens_whole():
     path = VERSION_1.with_name("version-2.json")
     document, policy = json.loads(path.read_text()), checkpoint.load(path)
     assert policy.to_json() | {"producer": document["producer"]} == document
-    assert policy.rule == SAMPLED
+    assert policy.rule == SAMPLED.with_settings(decode_screen="int2")
     table = policy.table(Phase.PREFILL, 1, "", 4096)
     assert np.log2(table[7]) == pytest.approx([-3, -5, -8, -10.5])
 
