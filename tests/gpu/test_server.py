@@ -149,7 +149,7 @@ def crowded(calibration, crowded_stock):
         running.wait()
         assert "layers skip tiles" in running.log
         assert "could not prewarm" not in running.log
-        assert "Capturing CUDA graphs (decode, FULL)" in running.log
+        assert re.search(r"Capturing CUDA graphs \((decode, )?FULL\)", running.log)
         assert running.tiles(Phase.PREFILL) == running.tiles(Phase.DECODE) == (0, 0)
         yield running
 
