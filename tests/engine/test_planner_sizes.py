@@ -14,7 +14,7 @@ from planner.examples import (
     OF_EACH_ARCHITECTURE,
     PUBLIC_CONFIGS,
     STARTS,
-    UNRECORDED,
+    WITH_ADDITIONS,
     dense,
     needs_cases,
     needs_todays_models,
@@ -130,7 +130,7 @@ def usual_cases(version, folder):
         for name, options in SPECIAL
     }
     cases |= dict(drafted(folder))
-    for start in UNRECORDED:
+    for start in WITH_ADDITIONS:
         options = lay_out(start, folder / start["name"]) | {"async_scheduling": None}
         cases[start["name"]] = case(start["config"], options | {"quantization": None})
         del cases[start["name"]]["options"]["enforce_eager"]

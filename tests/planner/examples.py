@@ -20,7 +20,11 @@ needs_todays_models = pytest.mark.skipif(
 )
 RECORDS = Path(os.environ.get("THRESHER_TEST_STARTS", Path(__file__).with_name("starts.json")))
 STARTS = {start["name"]: start for start in json.loads(RECORDS.read_text())["starts"]}
-UNRECORDED = json.loads(Path(__file__).with_name("unrecorded-starts.json").read_text())["starts"]
+WITH_ADDITIONS = [
+    start
+    for start in STARTS.values()
+    if {"enable_lora", "speculative_config", "quantization"} & start["options"].keys()
+]
 OF_EACH_ARCHITECTURE = list(
     {start["config"]["architectures"][0]: name for name, start in reversed(STARTS.items())}.values()
 )

@@ -1,6 +1,6 @@
 """Predicts starts of vLLM, makes them with dummy weights on a GPU, and compares the two.
 
-    python tests/planner/record_starts.py tests/planner/unrecorded-starts.json new.json --jobs 5
+    python tests/planner/record_starts.py tests/planner/starts.json new.json --jobs 5
 
 Each start gives a `config`, vLLM's `options` and perhaps a `draft`'s config or a processor's
 `files`. Options under `also` are for vLLM alone. One whose config holds a calibration runs on

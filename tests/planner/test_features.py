@@ -80,7 +80,8 @@ def test_draft_layers_that_a_checkpoint_leaves_unquantized_are_counted_so(planne
 def test_a_draft_model_brings_all_its_weights_and_a_head_only_its_own(planned, tmp_path):
     plain, path = planned(LLAMA_8B), str(save(tmp_path, LLAMA_8B | {"num_hidden_layers": 1}))
     drafts = {m: planned(LLAMA_8B, **speculating(m, model=path)) for m in ("draft_model", "eagle")}
-    assert grown(drafts["draft_model"], plain) == plan_with(path).weights_bytes
+    rope = 131072 * 128 * 2  # the target's table serves the draft too
+    assert grown(drafts["draft_model"], plain) == plan_with(path).weights_bytes - rope
     assert grown(drafts["eagle"], plain) == pytest.approx(2 * (LAYER + 2 * 4096**2), rel=0.001)
     assert {draft.kv_bytes_per_token for draft in drafts.values()} == {33 * 4096}
 

@@ -3,13 +3,21 @@
 import json
 
 import pytest
-from planner.examples import CASES, GIB, STARTS, UNRECORDED, needs_cases, plan_with, public_records
+from planner.examples import CASES, GIB, STARTS, needs_cases, plan_with, public_records
 from planner.start_files import lay_out
 
 AGREED = [record for record in public_records("public-vllm-logs.json") if record["agreed"]]
 STATED = [record for record in public_records("more-vllm-starts.json") if "inferred" not in record]
-WEIGHT_MISSES = {"mistral-awq": 0.011}
-"""Repacking leaves it 15 MiB of the allocator's waste, which the planner does not follow."""
+MISSES = {
+    # Repacking leaves 15 MiB of the allocator's waste.
+    ("mistral-awq", "weights_bytes"): 0.011,
+    # On the Transformers backend, RoPE has no table and DeepGEMM no workspace.
+    ("thresher-128k-0.35", "weights_bytes"): 0.011,
+    ("fp8-on-loading-dense-0.35", "weights_bytes"): 0.025,
+    # vLLM charges 49 graphs for the 22 MiB that the allocator reserved during one capture.
+    ("mtp-mla", "kv_tokens"): 0.037,
+}
+"""Errors over 1%, with the causes that the planner does not follow. Its ranges still hold."""
 
 
 @pytest.mark.parametrize("name", STARTS)
@@ -19,20 +27,13 @@ def test_a_recorded_start_is_predicted_from_its_config_and_flags(tmp_path, name)
     known |= lay_out(STARTS[name], tmp_path)
     result = plan_with(tmp_path, **known)
     assert result.fits
-    for key, error in ("weights_bytes", WEIGHT_MISSES.get(name, 0.01)), ("kv_tokens", 0.01):
-        assert getattr(result, key) == pytest.approx(real[key], rel=error)
+    for key in "weights_bytes", "kv_tokens":
+        assert getattr(result, key) == pytest.approx(real[key], rel=MISSES.get((name, key), 0.01))
         assert result.ranges[key][0] <= real[key] <= result.ranges[key][1]
 
     budget = real.get("kv_cache_bytes") or real["gpu_blocks"] * result.block_bytes
     given = plan_with(tmp_path, **known, kv_cache_memory_bytes=budget)
     assert (given.gpu_blocks, given.kv_tokens) == (real["gpu_blocks"], real["kv_tokens"])
-
-
-@pytest.mark.parametrize("start", UNRECORDED, ids=lambda start: start["name"])
-def test_a_start_that_is_still_to_be_recorded_fits_the_smaller_hopper(tmp_path, start):
-    result = plan_with(tmp_path, **lay_out(start, tmp_path))
-    assert result.fits and not result.notes
-    assert (result.workspace_bytes > 0) == start["name"].startswith("thresher")
 
 
 def planned_like(record, **more):

@@ -1,6 +1,6 @@
 """What vLLM reports as a model's weights: all that torch has allocated once the model is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -17,6 +17,9 @@ from thresher.planner.scenario import Scenario
 
 _DEEP_GEMM_BYTES = 32 * MIB
 """A workspace that DeepGEMM allocates as soon as anything might be quantized to FP8."""
+
+_OPTIONAL_BYTES = 80 * MIB
+"""That workspace and RoPE's table. A Llama on vLLM 0.35's Transformers backend has neither."""
 
 
 class _Table(NamedTuple):
@@ -48,11 +51,13 @@ def _tables(scenario: Scenario, sublayer: Sublayer) -> list[_Table]:
     return [_Table(rope.rows * width, size, scaled)]
 
 
-def _in_order(scenario: Scenario, layers: range, tensors: list[Sizes]) -> Iterator[int | _Table]:
-    """A table is made after the matrices of the first layer that needs it."""
+def _in_order(
+    scenario: Scenario, layers: range, tensors: list[Sizes], shared: Sequence[_Table]
+) -> Iterator[int | _Table]:
+    """A table that is not `shared` is made after the matrices of the first layer that needs it."""
     tables = {id(one): _tables(scenario, one) for one in scenario.sublayers_of(layers)}
     weighted = map(with_weights, scenario.layers[layers.start : layers.stop])
-    made: list[_Table] = []
+    made = list(shared)
     for sublayer, sizes in zip(chain([None], *weighted, [None]), tensors, strict=True):
         new = [table for table in tables.pop(id(sublayer), ()) if table not in made]
         made += new
@@ -110,10 +115,10 @@ def _sparse_buffers(scenario: Scenario, layers: range) -> int:
     return _allocated(4 * choices, sparse_workspace(scenario, first))
 
 
-def _model_bytes(scenario: Scenario, layers: range) -> int:
+def _model_bytes(scenario: Scenario, layers: range, shared: Sequence[_Table] = ()) -> int:
     tensors, model = stage_tensors(scenario, layers), scenario.model
     size = sum(map(sum, tensors))
-    beyond = _allocated(*_in_order(scenario, layers, tensors)) - size
+    beyond = _allocated(*_in_order(scenario, layers, tensors, shared)) - size
     size += rest_bytes(model, scenario.dtype_bytes, scenario.settings.tensor_parallel_size)
     if tower := scenario.tower:  # on every stage
         size += tower.parameters * scenario.dtype_bytes // scenario.tower_ranks
@@ -127,7 +132,8 @@ def draft_bytes(scenario: Scenario) -> int:
         return 0
     layers, settings = range(len(drafter.layers)), scenario.settings
     if scenario.draft.standalone:
-        return _model_bytes(drafter, layers)
+        target = scenario.sublayers_of(scenario.stages[-1])
+        return _model_bytes(drafter, layers, [t for one in target for t in _tables(scenario, one)])
     embeddings, *inner, _ = stage_tensors(drafter, layers)
     size = sum(map(sum, inner)) + sum(embeddings) * (settings.pipeline_parallel_size > 1)
     size += rest_bytes(drafter.model, drafter.dtype_bytes, settings.tensor_parallel_size)
@@ -161,4 +167,7 @@ def loaded(scenario: Scenario, layers: range) -> Estimate:
     if (fp8 or scenario.model.has(Latent)) and (scenario.hopper or scenario.blackwell):
         size += _DEEP_GEMM_BYTES
     offloaded = _offloaded_bytes(scenario, layers)
-    return Estimate(*(max(end - offloaded, 0) for end in Estimate.around(size, *_spread(scenario))))
+    value, low, high = Estimate.around(size, *_spread(scenario))
+    if scenario.release.number > (0, 26):
+        low = low - _OPTIONAL_BYTES
+    return Estimate(*(max(end - offloaded, 0) for end in (value, low, high)))
