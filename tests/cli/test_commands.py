@@ -499,3 +499,11 @@ def test_bench_times_other_kernels_on_planted_data(flags, case, capsys):
     assert main(f"bench {flags} --num-q-heads 8 --num-kv-heads 1 --json".split()) == 0
     last = json.loads(capsys.readouterr().out)["results"][-1]
     assert (last["case"], last["sparsity"] > 0.7, last["error"] < 0.01) == (case, True, True)
+
+
+@pytest.mark.parametrize(("caching", "turns"), [(True, 2), (False, 0)])
+def test_a_next_turn_is_timed_only_where_the_history_is_cached(caching, turns):
+    from thresher.bench.serving import cases
+
+    names = [case.name for case in cases([[0] * 8192], 8, caching)]
+    assert sum(name.startswith("next turn") for name in names) == turns

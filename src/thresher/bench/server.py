@@ -89,6 +89,10 @@ class Server:
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))
 
+    def caches_prefixes(self) -> bool:
+        """By default, vLLM 0.26 does not for a hybrid model."""
+        return 'enable_prefix_caching="True"' in self.get("/metrics")
+
     def tiles(self, phase: Phase) -> tuple[int, int]:
         """(seen, skipped) so far; zeros on a stock server."""
         page, pattern = self.get("/metrics"), r'thresher_tiles_{}_total{{.*phase="{}"}} (\d+)'

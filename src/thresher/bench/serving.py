@@ -97,7 +97,8 @@ class Case(NamedTuple):
     prepare: Callable[[Server], object] = lambda _: None
 
 
-def cases(texts: Texts, requests: int) -> list[Case]:
+def cases(texts: Texts, requests: int, caching: bool) -> list[Case]:
+    """Without prefix `caching`, a next turn would only time the whole prompt again."""
     length, at_once = len(texts[0]), min(requests, MIXED_AT_ONCE)
 
     def first_token(tokens: int) -> Case:
@@ -130,7 +131,7 @@ def cases(texts: Texts, requests: int) -> list[Case]:
         Case(short, Phase.PREFILL, 5, lambda server, _: short_requests_ms(server, texts[0])),
         *[first_token(MEDIUM_PROMPT)] * (length > 1.5 * MEDIUM_PROMPT),
         *[output_token(1)] * (requests > 1),
-        *(next_turn(tokens) for tokens in NEXT_TURNS if length > 3 * max(NEXT_TURNS)),
+        *(next_turn(tokens) for tokens in NEXT_TURNS if caching and length > 3 * max(NEXT_TURNS)),
         Case(mixed, Phase.PREFILL, 1, lambda server, _: mixed_ms(server, texts, at_once)),
     ]
 
@@ -141,7 +142,7 @@ def bench_serving(
     """Both servers first answer one long request, untimed."""
     for server in (ours, stock):
         server.complete(prompt=texts[0], max_tokens=16)
-    for name, phase, turns, measure, prepare in cases(texts, requests):
+    for name, phase, turns, measure, prepare in cases(texts, requests, stock.caches_prefixes()):
         for server in (ours, stock):
             prepare(server)
         before = ours.tiles(phase)
