@@ -122,10 +122,12 @@ def graphs(scenario: Scenario, layers: range) -> Estimate:
     records *= 1 + scenario.settings.enable_lora  # each size with adapters, and without
     # The first runner takes the larger of its two first captures for the whole pool.
     pool = (sum if scenario.second_runner else max)((partials, CUBLAS_BYTES + states))
-    if scenario.second_runner or not drafter:
-        return Estimate.around(pool + records * MIB, 0.4, 2.5)
-    # The draft runs eagerly after each capture, and what it leaves cached is counted too.
-    latents = [one for one in drafter.sublayers_of(range(depths[1])) if isinstance(one, Latent)]
-    pool += max((context_bytes(drafter, one) for one in latents), default=0)
+    spans = 0
+    if drafter and not scenario.second_runner:
+        # The draft runs eagerly after each capture, and what it leaves cached is counted too.
+        drafting = drafter.sublayers_of(range(len(drafter.layers)))
+        latents = (one for one in drafting if isinstance(one, Latent))
+        pool += max((context_bytes(drafter, one) for one in latents), default=0)
+        spans = max(len(mixed), len(whole)) * _SPAN_BYTES
     value, low, high = Estimate.around(pool + records * MIB, 0.4, 2.5)
-    return Estimate(value, low, max(high, value + max(len(mixed), len(whole)) * _SPAN_BYTES))
+    return Estimate(value, low, max(high, value + spans))

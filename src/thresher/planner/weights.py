@@ -169,5 +169,5 @@ def loaded(scenario: Scenario, layers: range) -> Estimate:
     offloaded = _offloaded_bytes(scenario, layers)
     value, low, high = Estimate.around(size, *_spread(scenario))
     if scenario.release.number > (0, 26):
-        low = low - _OPTIONAL_BYTES
+        low -= _OPTIONAL_BYTES
     return Estimate(*(max(end - offloaded, 0) for end in (value, low, high)))
