@@ -1,4 +1,4 @@
-"""Every path of the `sampled` CUDA kernels, without the references that a sanitizer slows."""
+"""The `sampled` CUDA kernels, without the references that a sanitizer slows."""
 
 from dataclasses import replace
 

@@ -24,6 +24,7 @@ WITH_ADDITIONS = [
     start
     for start in STARTS.values()
     if {"enable_lora", "speculative_config", "quantization"} & start["options"].keys()
+    or "sparse_attention_config" in start["config"]
 ]
 OF_EACH_ARCHITECTURE = list(
     {start["config"]["architectures"][0]: name for name, start in reversed(STARTS.items())}.values()

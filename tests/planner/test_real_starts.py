@@ -3,7 +3,15 @@
 import json
 
 import pytest
-from planner.examples import CASES, GIB, STARTS, needs_cases, plan_with, public_records
+from planner.examples import (
+    CASES,
+    GIB,
+    STARTS,
+    WITH_ADDITIONS,
+    needs_cases,
+    plan_with,
+    public_records,
+)
 from planner.start_files import lay_out
 
 AGREED = [record for record in public_records("public-vllm-logs.json") if record["agreed"]]
@@ -34,6 +42,13 @@ def test_a_recorded_start_is_predicted_from_its_config_and_flags(tmp_path, name)
     budget = real.get("kv_cache_bytes") or real["gpu_blocks"] * result.block_bytes
     given = plan_with(tmp_path, **known, kv_cache_memory_bytes=budget)
     assert (given.gpu_blocks, given.kv_tokens) == (real["gpu_blocks"], real["kv_tokens"])
+
+
+@pytest.mark.parametrize("start", WITH_ADDITIONS, ids=lambda start: start["name"])
+def test_a_start_with_additions_fits_the_smaller_hopper(tmp_path, start):
+    result = plan_with(tmp_path, **lay_out(start, tmp_path))
+    assert result.fits and not result.notes
+    assert (result.workspace_bytes > 0) == start["name"].startswith("thresher")
 
 
 def planned_like(record, **more):
