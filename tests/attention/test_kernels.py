@@ -1,6 +1,8 @@
 """Every kernel against the reference: compiled on a GPU, in Triton's interpreter without one."""
 
+import math
 from dataclasses import replace
+from itertools import pairwise
 
 import oracles
 import pytest
@@ -11,18 +13,19 @@ from thresher.attention.api import with_key_copy
 from thresher.attention.call import Call, Step
 from thresher.attention.softmax import Softmax
 from thresher.attention.thresholds import Skipping, Thresholds
+from thresher.attention.workspace import Workspace
 from thresher.bench.cases import planted
 from thresher.paging import key_copy
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PagedKV
 from thresher.policy import workspace
 from thresher.policy.routing import Routing
-from thresher.policy.rule import BLASST, SCREENED, Phase
+from thresher.policy.rule import BLASST, SAMPLED, SCREENED, Phase
 
 pytest.importorskip("triton")
 from thresher.attention.backends.key_copy.launch import write
 from thresher.attention.backends.triton import backend as triton_backend
-from thresher.attention.backends.triton import listing, order, padding
+from thresher.attention.backends.triton import listing, order, padding, parts
 from thresher.attention.backends.triton.passes import Pass
 
 every_rule = pytest.mark.parametrize("rule", [SCREENED, BLASST], ids=lambda rule: rule.name)
@@ -166,6 +169,36 @@ def test_items_go_longest_first_and_else_by_kv_head(first_block):
     rest = [(b, h + g) for h in (0, 2) for b in reversed(range(blocks)) for g in (0, 1)]
     items = [divmod(item, 4) for item in layer.space.order[: 4 * blocks].tolist()]
     assert items == long + [item for item in rest if item not in long]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_parts_of_long_lists_fit_their_buffers_and_merge(seed):
+    torch.manual_seed(seed)
+    problem, workers = planted([(300, 1200)], **SMALL, device=DEVICE), 7 + 5 * seed
+    layer = Layer(problem, "triton", SAMPLED)
+    call, part, out = call_of(layer), Pass(0, 3, 0), torch.zeros_like(problem.q)
+    space = Workspace(replace(layer.space.sizes, hopper=True, multiprocessors=workers), out.device)
+    space.totals, space.blocks = layer.space.totals, layer.space.blocks
+    counts = space.counts.view(-1).copy_(1 + 60_000 * torch.rand(12) ** (1 + seed))
+    order.sort_items(call, space, part, workers, cuts=True)
+
+    (cut, ahead, total), lines = space.cuts[:3].tolist(), space.order[:12].tolist()
+    firsts, share = space.first_parts[: cut + 1].tolist(), int(counts.sum()) / workers
+    assert (firsts[0], firsts[-1]) == (0, total)
+    assert 0 < total <= len(space.part_sums)
+    pieces = [
+        int(counts[line]) / (b - a) for line, (a, b) in zip(lines, pairwise(firsts), strict=False)
+    ]
+    assert max(pieces + counts[lines[cut:]].tolist()) < 0.501 * share
+    assert max([0, *counts[lines[cut + ahead :]].tolist()]) <= min(pieces)
+
+    outs, sums = space.part_outs.view(out.dtype).normal_(), space.part_sums.normal_(0, 4)
+    parts.merge_parts(replace(call, out=out), space, part)
+    expected = torch.zeros(3, 128, *out.shape[1:], device=DEVICE)
+    for line, (a, b) in zip(lines, pairwise(firsts), strict=False):
+        shares = (sums[a:b] * math.log(2)).softmax(0)[..., None]
+        expected[line // 4, :, line % 4] = (shares * outs[a:b]).sum(0)
+    torch.testing.assert_close(out.float(), expected.flatten(0, 1)[:300], atol=0.02, rtol=0.02)
 
 
 @pytest.mark.gpu

@@ -220,4 +220,4 @@ def test_long_lists_are_cut_into_parts_that_add_up(backend):
     softmax = Softmax(0.125, sinks=torch.tensor([-3.0, 0.0, 9.0, 12.0], device=DEVICE))
     layer = Layer(problem, backend, SAMPLED, skipping_of(4), softmax)
     check_kernels(layer)
-    assert layer.space.split_lists[0] >= 16 * (backend == "sm90")
+    assert layer.space.cuts[0] >= 16 * (backend == "sm90")

@@ -58,7 +58,7 @@ def skip_softmax(head_dim):
         if rule is SAMPLED and head_dim == "64":  # and what only Hopper's backend launches
             call, part = Call(q, kv, q, *[None] * 4), Pass(0, 1, 1)
             space = Workspace(replace(attention._kernels.space.sizes, hopper=True), q.device)
-            sort_items(call, space, part, 132, splits=True)
+            sort_items(call, space, part, 132, cuts=True)
             merge_parts(call, space, part)
         if rule is SAMPLED:
             attention.attend(1, q, copied, torch.empty_like(q), Softmax(0.1))

@@ -29,12 +29,13 @@ def check_build(build, capability, *structs):
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, False), (torch.float16, True)])
 def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype, softcap):
-    screened = builds.Variant(head_dim, dtype, softcap, 1 + softcap, 8 if softcap else 16, 64, 4)
+    screened = builds.Variant(head_dim, dtype, softcap, 8 if softcap else 16, 64, 4)
+    screened = screened._replace(max_rows=4) if softcap else screened._replace(page_size=16)
     sampled = screened._replace(
         query_stride=2 * screened.query_stride, entry_keys=1, copy_bits=2 + 2 * softcap
     )
     for build in builds.attend, builds.screen, builds.decode, builds.listed:
-        check_build(build(screened), 90, "WorkItem", "Totals")
+        check_build(build(screened), 90, "WorkItem", "Totals", "Cuts")
     for build in (
         builds.attend,
         builds.cluster,

@@ -14,7 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import ProxyHandler, Request, build_opener
 
-DENSE = {"vllm_xargs": {"thresher": "dense"}}
+DENSE, SPARSE = ({"vllm_xargs": {"thresher": mode}} for mode in ("dense", "sparse"))
 NEW_TOKENS = 16
 WORDS = "river stone market winter engine letter garden signal harbour candle meadow ladder"
 
@@ -81,7 +81,7 @@ def check(url, stock_url=None, prompt=None, tokens=30000, rounding=0.15):
         assert counts["tiles_seen:prefill"] == counts["tiles_seen:decode"] == 0, counts
         assert counts["tokens_taken"] == 0 < counts["tokens_passed_through:asked"], counts
 
-    sparse, alone = ours.counted(prompt, cache_salt=salt)
+    sparse, alone = ours.counted(prompt, cache_salt=salt, **SPARSE)
     assert alone["tiles_skipped:prefill"] > 0, f"{len(prompt)} tokens skip nothing: {alone}"
     dense, counts = ours.counted(prompt, cache_salt=salt, **DENSE)
     assert_dense(counts)
@@ -97,7 +97,9 @@ def check(url, stock_url=None, prompt=None, tokens=30000, rounding=0.15):
     # The sparse one finds its pages cached, so it is decoding while the dense one runs.
     before = ours.counts()
     with ThreadPoolExecutor(2) as pool:
-        mate = pool.submit(ours.answer, prompt, cache_salt=salt, max_tokens=4 * NEW_TOKENS)
+        mate = pool.submit(
+            ours.answer, prompt, cache_salt=salt, max_tokens=4 * NEW_TOKENS, **SPARSE
+        )
         beside = pool.submit(ours.answer, prompt, **DENSE).result()
         mate.result()
     counts = ours.counts() - before
@@ -117,7 +119,7 @@ def check(url, stock_url=None, prompt=None, tokens=30000, rounding=0.15):
         assert gap(switched, dense) <= rounding
     finally:
         ours.json("/thresher", {"attention": "sparse"})
-    again, counts = ours.counted(prompt)
+    again, counts = ours.counted(prompt, **SPARSE)
     assert counts["tiles_skipped:prefill"] > 0, counts
     assert gap(again, sparse) <= rounding
     print("the switch works both ways")

@@ -40,6 +40,6 @@ def test_sampling_stays_near_dense_attention(head_dim, heads, rows, screen, fp8)
     )
     expected = dense.attend(torch.empty_like(problem.q))
     out = sparse.attend(torch.empty_like(problem.q), stats)
-    assert dense.space.split_lists[0] > 0
+    assert dense.space.cuts[0] > 0
     assert min(map(stats.sparsity_of, Phase)) > 0.1
     assert 0 < (out - expected).float().norm() < 0.05 * expected.float().norm()

@@ -66,9 +66,10 @@ def texts(tokenizer):
     return builtin_texts(tokenizer, Split.EVALUATION, 32700, 6)
 
 
-def server(calibration, *flags, cache_bytes=4 << 30, model=MODEL, **variables):
+def server(calibration, *flags, cache_bytes=4 << 30, model=MODEL, race=False, **variables):
+    """Without a race, what is skipped does not depend on the GPU's speed."""
     start = compat.SERVE_COMMAND if calibration is None else (*THRESHER, "serve")
-    own = () if calibration is None else ("--calibration", calibration)
+    own = () if calibration is None else ("--calibration", calibration, *["--no-race"] * (not race))
     memory = "--kv-cache-memory-bytes", str(cache_bytes), "--gpu-memory-utilization", "0.1"
     return Server(
         [*start, model, *own, *memory, "--max-num-seqs", "64", *flags], os.environ | variables
@@ -133,7 +134,7 @@ def crowded_server(calibration):
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     variables = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}
     flags = with_graphs(load_config(MODEL), flags)
-    return server(calibration, *flags, cache_bytes=3 << 29, **variables)
+    return server(calibration, *flags, cache_bytes=3 << 29, race=True, **variables)
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +159,9 @@ def test_the_server_skips_what_was_predicted(crowded, calibration, tokenizer):
     before = [crowded.tiles(phase) for phase in Phase]
     for text in builtin_texts(tokenizer, Split.HELD_OUT, 32768, 6):
         for length in range(26500, 32700, 1500):
-            crowded.complete(prompt=text[:length], max_tokens=32, temperature=1, seed=0)
+            crowded.complete(
+                prompt=text[:length], max_tokens=32, temperature=1, seed=0, **check_canary.SPARSE
+            )
     seen, skipped = np.subtract([crowded.tiles(phase) for phase in Phase], before).T
     row = checkpoint.load(Path(calibration)).record.quality[-1]
     predicted = row.prefill_sparsity, row.decode_sparsity
@@ -169,6 +172,24 @@ def test_the_server_skips_what_was_predicted(crowded, calibration, tokenizer):
 def test_a_dense_request_equals_stock_under_graphs(crowded, crowded_stock):
     crowded_stock.wait()
     check_canary.check(crowded.url, crowded_stock.url, tokens=16000)
+
+
+def test_graphs_run_only_the_kernels_that_have_requests(crowded, crowded_stock, texts):
+    """Steps with none, all and some of their requests ours take turns in the same graph."""
+    assert "wins a race on" in crowded.log
+    assert probe(crowded, "switched_graphs") > 0
+    crowded_stock.wait()
+    ours, stock = (check_canary.Client(running.url) for running in (crowded, crowded_stock))
+    for lengths in (300, 900), (9000, 12000), (300, 12000), (700, 200):
+        body = {"prompt": [text[:n] for text, n in zip(texts, lengths, strict=False)]}
+        body |= {"max_tokens": 24, "temperature": 0, "ignore_eos": True, "logprobs": 20}
+        body |= {"return_tokens_as_token_ids": True} | check_canary.SPARSE
+        before = crowded.tiles(Phase.DECODE)[1]
+        choices = (client.json("/v1/completions", body)["choices"] for client in (stock, ours))
+        for pair in zip(*choices, strict=True):
+            steps = list(top_kl(*(choice["logprobs"] for choice in pair)))
+            assert np.mean(steps) < 0.05, (lengths, steps)
+        assert (crowded.tiles(Phase.DECODE)[1] > before) == (max(lengths) > 1000)
 
 
 def test_vllm_s_own_benchmark_is_faster_than_on_stock(crowded, crowded_stock, texts, tmp_path):

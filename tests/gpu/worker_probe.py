@@ -1,6 +1,10 @@
 """A vLLM worker extension that tells a test what the worker holds."""
 
+import gc
+
 import torch
+
+from thresher.gpu.switches import SwitchedGraph
 
 
 class Probe:
@@ -14,3 +18,7 @@ class Probe:
         """The file whose allocation made PyTorch ask the driver for memory, each time it did."""
         trace = torch.cuda.memory._snapshot()["device_traces"][0]
         return [t["frames"][0]["filename"] for t in trace if t["action"] == "segment_alloc"]
+
+    def switched_graphs(self):
+        gc.unfreeze()  # or vLLM's own objects are not listed
+        return sum(type(own) is SwitchedGraph and bool(own._nodes) for own in gc.get_objects())

@@ -13,6 +13,7 @@ from thresher.integrations.vllm import canary, compat, metrics, serve
 from thresher.integrations.vllm.options import SWITCH, VARIABLE, Options
 from thresher.integrations.vllm.serving.traffic import Traffic
 from thresher.models.config import ModelConfig
+from thresher.policy.lead import Lead
 from thresher.policy.routing import NEVER, Routing
 
 
@@ -70,7 +71,7 @@ def request(name="a", mode=None, salt=None, length=0):
 def test_no_salt_reaches_the_pages_of_the_other_mode():
     def admitted(mode, salt, all_dense=False):
         canary.admit(own := request(mode=mode, salt=salt), all_dense=all_dense)
-        return own.cache_salt, canary.marked_dense(own)
+        return own.cache_salt, canary.mode_of(own) == "dense"
 
     salts = [None, "a"]
     salts += [admitted("dense", salt)[0] for salt in salts]
@@ -100,12 +101,54 @@ def test_each_token_is_counted_once_with_its_reason():
         )
         traffic.begin(scheduled, list(batch), batch)
         for _builder in range(2 if step else 0):
-            traffic.see(common, routing)
-    assert traffic.dense(6, torch.device("cpu"))[1].tolist() == [True] + 5 * [False]
+            share = traffic.share(common, routing, None, 0)
+    assert traffic.mask(share.left, torch.device("cpu")).tolist() == [True] + 5 * [False]
     each = {"taken": 700, "asked": 600, "short_context": 800, "short_chunk": 9, "no_gain": 1}
+    each |= {"small_batch": 0}
     assert traffic.counts() == {name: 199 * n for name, n in each.items()} | {"unsupported": 2110}
     traffic.begin(scheduled, ["ours"], {"ours"})
-    assert traffic.dense(1, torch.device("cpu")) is None
+    assert traffic.share(common, routing, None, 0).left is None
+
+
+LEAD = Lead([(256, 8000), (1024, 4000)], [(1, 16000), (4, 4000)], [(1, NEVER), (4, 8000)])
+
+
+@pytest.mark.parametrize(
+    ("batch", "modes", "drafts", "expected", "reasons"),
+    [
+        ([(1, 16000), (0, 0)], {}, 0, (True, True, None), {"taken": 1}),
+        ([(1, 15000)], {}, 0, (False, False, [0]), {"small_batch": 1}),
+        ([(1, 15000)], {0: "sparse"}, 0, (True, True, None), {"taken": 1}),
+        ([(1, 7000), (1, 9000)], {}, 0, (True, True, None), {"taken": 2}),
+        ([(1, 7000), (1, 9000)], {0: "dense"}, 0, (False, False, [0, 1]), None),
+        ([(1, 50000), (1, 9)], {}, 0, (False, False, [0]), {"small_batch": 1, "short_context": 1}),
+        ([(1, 8000)] * 4 + [(1, 9)], {}, 0, (True, False, None), None),
+        ([(1, 20000), (1024, 4000)], {}, 0, (True, True, None), {"taken": 1025}),
+        ([(512, 5000), (512, 6000)], {}, 0, (True, False, [0]), {"taken": 512, "short_chunk": 512}),
+        ([(4, 4300)] * 4, {}, 3, (True, True, None), None),
+        ([(4, 4003)] * 4, {}, 3, (True, False, None), None),
+        ([(1, 9000)] * 4, {}, 7, (True, False, None), None),
+    ],
+)
+def test_a_step_is_shared_out_by_the_race(batch, modes, drafts, expected, reasons):
+    """Where drafts leave a length in doubt, the dense kernel must run too."""
+    traffic, names = Traffic(), [str(row) for row in range(len(batch))]
+    q_lens, kv_lens = torch.tensor(batch).T
+    scheduled = SimpleNamespace(
+        total_num_scheduled_tokens=int(q_lens.sum()),
+        scheduled_new_reqs=[request(str(row), mode) for row, mode in modes.items()],
+        num_scheduled_tokens=defaultdict(int),
+    )
+    traffic.begin(scheduled, names, names)
+    starts = pad(q_lens.cumsum(0), (1, 0))
+    common = SimpleNamespace(
+        num_reqs=len(batch), query_start_loc_cpu=starts, seq_lens_cpu_upper_bound=kv_lens
+    )
+    *flags, left = traffic.share(common, Routing(4, 256, 4000, 4000), LEAD, drafts)
+    assert (*flags, None if left is None else left.nonzero()[0].tolist()) == expected
+    counted = {name: count for name, count in traffic.counts().items() if count}
+    assert counted == (reasons or counted)
+    assert sum(counted.values()) == q_lens.sum()
 
 
 def test_a_chunk_continues_while_a_block_of_its_prompt_is_left():

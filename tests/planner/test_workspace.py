@@ -18,7 +18,7 @@ CALIBRATION = Path(__file__).parents[1] / "policy/version-1.json"
 
 def allocated(rule, shape, requests, tokens, length, hopper=True, drafts=0):
     capacity = engine_capacity(shape, requests, tokens, length)
-    routing = Routing.for_engine(rule, shape[0], capacity.group, drafts)
+    routing = Routing.for_engine(rule, capacity.group, drafts)
     space = Workspace(Sizes(capacity, rule, routing, 132, hopper), torch.device("meta"))
     return sum(value.nbytes for value in vars(space).values() if isinstance(value, torch.Tensor))
 

@@ -16,6 +16,12 @@ struct alignas(16) Totals {
   int prefill_tiles;  // of the longest prefill request
 };
 
+// The first `lists` of a pass's order are cut into `parts` in all. The `ahead` lists after them are
+// longer than a part, and are attended to before the parts.
+struct alignas(16) Cuts {
+  int lists, ahead, parts;
+};
+
 // The queries of a work item.
 struct alignas(16) Block {
   int request, token, rows, position;

@@ -23,7 +23,7 @@ class Workspace:
     left_kv_lens: Tensor  # [requests], `kv_lens` with 0 for the requests that we take
     next_item: Tensor  # [1], from which a persistent grid claims work
     next_split: Tensor  # [1], the same for decode; 0 between kernels
-    split_lists: Tensor  # [1], how many of the first lists in `order` are cut into parts
+    cuts: Tensor  # a `Cuts`
     arrivals: Tensor  # [requests, teams], splits that have finished; 0 between kernels
 
     # Scratch, which holds nothing from one layer to the next.
@@ -34,6 +34,7 @@ class Workspace:
     seeds: Tensor  # [probes, num_q_heads, PROBE_ROWS], each voter's reference logit
     voters: Tensor  # [pass_blocks, num_q_heads, voters, head_dim], in the bits of the queries' type
     voter_seeds: Tensor  # [pass_blocks, num_q_heads, voters]
+    first_parts: Tensor  # [cut lists + 1], where each one's parts start
     part_outs: Tensor  # [parts, BLOCK_ROWS, head_dim], as `voters`: the output of a part of a list
     part_sums: Tensor  # [parts, BLOCK_ROWS], log2 of its softmax's sum
     partials: Tensor  # [splits, rows, head_dim + tail]: unnormalised output, top logit and sum

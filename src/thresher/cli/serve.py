@@ -1,6 +1,7 @@
 """`thresher serve`"""
 
 import os
+from typing import Annotated
 
 import typer
 
@@ -25,6 +26,9 @@ def command(
     max_kl: options.MaxKl = None,
     target_sparse_ratio: options.TargetSparseRatio = None,
     decode_screen: options.DecodeScreenFlag = None,
+    race: Annotated[
+        bool, typer.Option(help="Leave to vLLM's kernel the steps in which it is the faster.")
+    ] = True,
 ) -> None:
     """Run `vllm serve` with skipping on, or with our DSA kernels.
 
@@ -45,7 +49,9 @@ def command(
         arguments, environment = stock_server(model, words)
     else:
         path = str(calibration.absolute()) if calibration else None
-        settings = Options(path, max_kl, target_sparse_ratio, decode_screen=decode_screen)
+        settings = Options(
+            path, max_kl, target_sparse_ratio, decode_screen=decode_screen, race=race
+        )
         settings.policy(config)  # bad input fails here, not minutes later in a worker
         arguments, environment = thresher_server(model, with_graphs(config, words), settings)
     os.execve(arguments[0], arguments, environment)

@@ -9,7 +9,6 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define FOR_UNROLLED _Pragma("unroll") for
 #define FOR_UNROLLED_BY_2 _Pragma("unroll 2") for
-#define FOR_UNROLLED_BY_8 _Pragma("unroll 8") for
 #define FOR_UNROLLED_BY_16 _Pragma("unroll 16") for
 #define FOR_ROLLED _Pragma("unroll 1") for
 #define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)  // NVRTC has no offsetof

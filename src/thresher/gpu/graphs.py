@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from thresher.gpu.stopwatch import Stopwatch
+from thresher.gpu.switches import SwitchedGraph
 
 REPLAYS = 3
 
@@ -19,7 +20,7 @@ def replay_ms(
     run()
     replay, stopwatch = run, Stopwatch()
     if device.type == "cuda":
-        graph = torch.cuda.CUDAGraph()
+        graph = SwitchedGraph()
         # An engine's other threads may call CUDA meanwhile.
         with capturing(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
             run()

@@ -23,7 +23,7 @@ SOURCES = Path(str(files("thresher")))
 """Where the paths of `#include` start."""
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise RuntimeError(f"CUDA call failed: {result[0]!r}")
     return result[-1]
@@ -84,10 +84,10 @@ class Kernel:
     def __init__(self, build: Build) -> None:
         self.build, self._device, self._params = build, torch.cuda.current_device(), build.struct()
         cubin, _ = compile_cubin(build, devices.capability(torch.device("cuda", self._device)))
-        module = _checked(driver.cuModuleLoadData(cubin))
-        self._function = _checked(driver.cuModuleGetFunction(module, build.name.encode()))
+        module = checked(driver.cuModuleLoadData(cubin))
+        self._function = checked(driver.cuModuleGetFunction(module, build.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, build.shared_bytes))
+        checked(driver.cuFuncSetAttribute(self._function, limit, build.shared_bytes))
         self._block = build.threads, 1, 1, build.shared_bytes
 
     def launch(self, ctas: int, params: Mapping[str, Any], cluster: int = 1) -> Launch:
@@ -97,14 +97,14 @@ class Kernel:
         def run() -> None:
             stream, arguments = current_stream(self._device), (ctypes.addressof(pointer), 0)
             if cluster == 1:
-                _checked(
+                checked(
                     driver.cuLaunchKernel(
                         self._function, ctas, 1, 1, *self._block, stream, *arguments
                     )
                 )
             else:
                 config = self._clustered(ctas, cluster, stream)
-                _checked(driver.cuLaunchKernelEx(config, self._function, *arguments))
+                checked(driver.cuLaunchKernelEx(config, self._function, *arguments))
 
         run()
         return run
@@ -120,10 +120,16 @@ class Kernel:
         return config
 
 
+_kernels: dict[tuple[int, str], Kernel] = {}
+
+
 @cache
-def kernel(_device: int, build: Callable[..., Build], *variant: Hashable) -> Kernel:
-    """`build(*variant)`, compiled once for each device."""
-    return Kernel(build(*variant))
+def kernel(device: int, builder: Callable[..., Build], *variant: Hashable) -> Kernel:
+    """`builder(*variant)`, compiled once for each device, also where variants build alike."""
+    build = builder(*variant)
+    if (key := (device, repr(build))) not in _kernels:
+        _kernels[key] = Kernel(build)
+    return _kernels[key]
 
 
 def tensor_map(pages: Tensor, box_rows: int) -> bytes:
@@ -138,7 +144,7 @@ def tensor_map(pages: Tensor, box_rows: int) -> bytes:
 def _encode(
     address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, box_rows: int
 ) -> bytes:
-    encoded = _checked(
+    encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
             4,

@@ -1,7 +1,7 @@
 """Adds up the device's time for pieces of work, without the host's time to launch them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -16,7 +16,10 @@ class Stopwatch:
         self._host_ms = 0.0
 
     @contextmanager
-    def running(self, device: torch.device) -> Iterator[None]:
+    def running(
+        self, device: torch.device, first: Callable[[], object] = lambda: None
+    ) -> Iterator[None]:
+        """`first` is queued just ahead of the piece, and is not timed."""
         if device.type != "cuda":
             began = time.perf_counter()
             yield
@@ -24,6 +27,7 @@ class Stopwatch:
             return
         self._events.append(pair := [torch.cuda.Event(enable_timing=True) for _ in range(2)])
         torch.cuda._sleep(HEAD_START_CYCLES)
+        first()
         pair[0].record()
         yield
         pair[1].record()

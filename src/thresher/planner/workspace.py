@@ -25,7 +25,7 @@ def workspace(scenario: Scenario) -> Estimate:
     shape = layers[0].num_q_heads, layers[0].num_kv_heads, layers[0].head_dim
     batch = scenario.batch_requests, scenario.batch_tokens, scenario.max_len
     capacity = engine_capacity(shape, *batch)
-    routing = Routing.for_engine(rule, capacity.num_q_heads, capacity.group, scenario.draft_tokens)
+    routing = Routing.for_engine(rule, capacity.group, scenario.draft_tokens)
     hopper = scenario.hopper and (rule.prefill_keys == 1 or not scenario.kv_dtype.startswith("fp8"))
     return Estimate(
         *(Sizes(capacity, rule, routing, count, hopper).nbytes for count in _MULTIPROCESSORS)

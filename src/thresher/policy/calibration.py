@@ -128,6 +128,11 @@ class Calibration:
             start = band.length + 1
         return None
 
+    def sparsity_at(self, phase: Phase, length: int) -> float:
+        """Of queries that see so many keys."""
+        band = next((band for band in self.bands if length <= band.length), self.bands[-1])
+        return band.chosen.get(phase, 0.0)
+
     @cached_property
     def log2_thresholds(self) -> dict[Phase, Floats]:
         """The chosen ones, `[bands, layers, heads]`, for the phases that were calibrated."""

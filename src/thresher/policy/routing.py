@@ -13,11 +13,12 @@ NEVER = 2**31 - 1
 LONGEST = NEVER - 1
 """A length that reaches every other minimum."""
 
-MIN_PREFILL_ITEMS = 64
-"""Prefill is not split along the keys, so fewer (block, head) pairs leave a GPU idle."""
+MIN_PREFILL_BLOCKS, MIN_CUT_BLOCKS = 4, 2
+"""In a shorter chunk, most blocks are tail blocks, whose screen costs half of dense attention.
+Lists of single keys are cut along the keys instead, and gain from the second number on."""
 
-MIN_PREFILL_BLOCKS = 4
-"""In a shorter chunk, most blocks are tail blocks, whose screen costs half of dense attention."""
+UNRACED_ITEMS = 64
+"""Where no race says better, fewer (block, head) pairs are taken to leave a GPU idle."""
 
 DECODE_SCREEN_SHARE = 0.2
 """About what the screen of the key copy costs, as a share of dense decode."""
@@ -66,10 +67,15 @@ class Routing:
         return cls(rows if rule.team_heads(group, rows) * rows <= MAX_DECODE_ROWS else 1)
 
     @classmethod
-    def for_engine(cls, rule: Rule, num_q_heads: int, group: int, draft_tokens: int) -> Self:
-        """Leaves the prefill chunks that are too short to fill a GPU."""
-        rows = max(cdiv(MIN_PREFILL_ITEMS, num_q_heads), MIN_PREFILL_BLOCKS) * BLOCK_ROWS
+    def for_engine(cls, rule: Rule, group: int, draft_tokens: int) -> Self:
+        """Leaves the prefill chunks that are too short to gain on any GPU."""
+        rows = (MIN_CUT_BLOCKS if rule.prefill_keys == 1 else MIN_PREFILL_BLOCKS) * BLOCK_ROWS
         return replace(cls.for_decode(rule, group, draft_tokens), min_prefill_rows=rows)
+
+    def unraced(self, num_q_heads: int) -> Self:
+        """Also leaves those that may be too short to fill this one."""
+        blocks = max(cdiv(UNRACED_ITEMS, num_q_heads), MIN_PREFILL_BLOCKS)
+        return replace(self, min_prefill_rows=blocks * BLOCK_ROWS)
 
     def where_it_pays(self, policy: Policy, break_even: BreakEven, max_len: int) -> Self:
         """Also leaves the lengths at which `policy` skips too little."""

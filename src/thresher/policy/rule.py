@@ -174,7 +174,7 @@ SAMPLED = Rule(
     clusters=True,
     splits_groups=True,
     format_version=2,
-    scratch=("voters", "voter_seeds", "part_outs", "part_sums"),
+    scratch=("voters", "voter_seeds", "first_parts", "part_outs", "part_sums"),
 )
 
 RULES = {rule.name: rule for rule in (SCREENED, SAMPLED, BLASST)}

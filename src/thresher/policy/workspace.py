@@ -30,8 +30,9 @@ ITEM_WORDS, TOTALS_WORDS = 12, 4
 PARTIAL_TAIL = 16
 """A partial result's row ends with its largest logit and its sum, padded to so many numbers."""
 
-SPLIT_LISTS, LIST_PARTS = 64, 4
-"""Hopper's attend cuts up to so many of a pass's longest sampled lists into so many parts."""
+SHARE_PARTS = 4
+"""Hopper's attend cuts long sampled lists into parts, of which at most so many make up one
+multiprocessor's share of a pass."""
 
 HOPPER_DECODE_CTAS = {64: 3, 128: 2, 256: 3}
 """Of Hopper's decode kernel on one multiprocessor, by head size. It is fastest with about one
@@ -173,7 +174,7 @@ class Sizes:
             "totals": TOTALS_WORDS,
             "next_item": 1,
             "next_split": 1,
-            "split_lists": 1,
+            "cuts": 3,
             "blocks": blocks * ITEM_WORDS,
             "probes": probes,
             "splits": self.max_splits * ITEM_WORDS,
@@ -189,7 +190,7 @@ class Sizes:
         tiles, rows = self.capacity.max_tiles, heads * self.routing.max_decode_rows
         blocks = max(width.pass_blocks for width in self._widths)
         entries = heads * max(width.pass_blocks * width.prefill_entries for width in self._widths)
-        parts = self.hopper * LIST_PARTS * min(SPLIT_LISTS, blocks * heads)
+        parts = SHARE_PARTS * self.multiprocessors if self.hopper and blocks else 0
         shared = {
             "scores": Buffer((entries,), "bfloat16" if self._single_keys else "float32"),
             "lists": Buffer((entries,), "int32"),
@@ -201,6 +202,7 @@ class Sizes:
             "seeds": Buffer((self._largest[1], heads, PROBE_ROWS)),
             "voters": Buffer((blocks, heads, self.rule.block_voters, head_dim), "int16"),
             "voter_seeds": Buffer((blocks, heads, self.rule.block_voters)),
+            "first_parts": Buffer((parts,), "int32"),
             "part_outs": Buffer((parts, BLOCK_ROWS, head_dim), "int16"),
             "part_sums": Buffer((parts, BLOCK_ROWS)),
             "listed": Buffer((requests, kv_heads, tiles), "uint8"),

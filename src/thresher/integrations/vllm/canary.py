@@ -21,17 +21,14 @@ def is_dense(mode: object, name: str) -> bool:
     return mode == DENSE
 
 
-def _mode(request: Any) -> object:
-    return (getattr(*_extras(request), None) or {}).get(KEY, SPARSE)
+def mode_of(request: Any) -> Any:
+    """None unless it names one."""
+    return (getattr(*_extras(request), None) or {}).get(KEY)
 
 
 def asks_dense(request: Any) -> bool:
     """For the front end, which can refuse a request."""
-    return is_dense(_mode(request), f"vllm_xargs.{KEY}")
-
-
-def marked_dense(request: Any) -> bool:
-    return _mode(request) == DENSE
+    return (mode := mode_of(request)) is not None and is_dense(mode, f"vllm_xargs.{KEY}")
 
 
 def switch(engine: Any, all_dense: bool | None = None) -> bool:
@@ -44,7 +41,7 @@ def switch(engine: Any, all_dense: bool | None = None) -> bool:
 def admit(request: Any, *, all_dense: bool) -> None:
     """Fixes a request's mode for its life, and keeps the cached pages of the two modes apart."""
     salt = request.cache_salt or ""
-    if all_dense or marked_dense(request):
+    if all_dense or mode_of(request) == DENSE:
         parameters, field = _extras(request)
         setattr(parameters, field, (getattr(parameters, field) or {}) | {KEY: DENSE})
         request.cache_salt = f"{KEY}-{DENSE}-{salt}"

@@ -31,6 +31,7 @@ class Options:
     calibrating: bool = False  # start with no calibration, and take orders from `VllmEngine`
     dsa: bool = False  # serve DeepSeek Sparse Attention, which needs no calibration
     decode_screen: DecodeScreen | None = None  # by default, the calibration's
+    race: bool = True  # leave to the dense kernel the steps in which it is measured to be faster
 
     @staticmethod
     def are_set() -> bool:

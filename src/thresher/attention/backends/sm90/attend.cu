@@ -148,10 +148,10 @@ struct Rows {
 // Each warp passes its 16 rows through their place in Q's buffer, to store whole lines.
 DEVICE void store(const Params& p, const Item& item, Rows& rows, u32 q_address, int first_row) {
   const int lane = threadIdx.x % 32;
-  const bool is_part = PARTS > 1 && item.part >= 0;
+  const bool is_part = GATHERS && item.part >= 0;
   FOR_UNROLLED (int row = 0; row < 2; ++row) {
     float sum = quad_sum(rows.sum[row]);
-    if (p.sinks && (PARTS == 1 || item.padding >= 0))
+    if (p.sinks && (!GATHERS || item.padding >= 0))
       sum += exp2_fast(p.sinks[item.head] * LOG2_E - rows.top[row] * logit_scale(p, item));
     if (is_part && lane % 4 == 0)
       p.part_sums[item.part * BLOCK_ROWS + first_row + 8 * row + lane / 4] =

@@ -6,7 +6,6 @@ constexpr int LOADER_WARPS = 4, COMPUTE_WARPS = 8;
 // Single keys are gathered, and carry a bias for their logits. Their longest lists would keep a CTA
 // busy after all others are done, so they are cut into parts.
 constexpr bool GATHERS = ENTRY_KEYS == 1;
-constexpr int PARTS = GATHERS ? LIST_PARTS : 1;
 constexpr int STEP_ENTRIES = STEP_KEYS / ENTRY_KEYS;
 // Lists run newest first, so the causal mask cuts only their first steps. A list of tiles is padded
 // at its front, and one of keys at its back.
@@ -26,7 +25,8 @@ struct Params {
   int* next_item;
   const float* sinks;
   unsigned short* out;
-  const int* split_lists;  // these three are null unless lists are cut
+  const Cuts* cuts;  // these four are null unless lists are cut
+  const int* first_parts;
   unsigned short* part_outs;
   float* part_sums;
   const Stored *k, *v;  // these, and the next four lines, are for single keys
@@ -81,14 +81,18 @@ DEVICE int listed(const Params& p, const Item& item, int place) {
 // One warp hands the others item `index`, and copies its queries. Past the last, it has no steps.
 DEVICE Item publish(const Params& p, Control& control, u32 buffers, int index, u32 q_turn) {
   const int num_blocks = min(p.totals->blocks - p.first_block, p.max_blocks);
-  const int cut = PARTS > 1 ? __ldg(p.split_lists) : 0;
-  const bool is_part = index < cut * PARTS;
-  const int rank = is_part ? index / PARTS : index - cut * (PARTS - 1);
+  const Cuts cuts = GATHERS ? *p.cuts : Cuts{};
+  const int part = index - cuts.ahead;
+  const bool is_part = (u32)part < cuts.parts;
+  int rank = is_part ? -1 : cuts.lists + index - (part < 0 ? 0 : cuts.parts);
+  if (is_part)
+    FOR_ROLLED (int i = threadIdx.x % 32; i - (int)threadIdx.x % 32 < cuts.lists; i += 32)
+      rank += __popc(__ballot_sync(ALL_LANES, i < cuts.lists && __ldg(p.first_parts + i) <= part));
   Item item = {};
   if (rank < num_blocks * p.num_q_heads) {
     item.list = p.order[rank], item.head = item.list % p.num_q_heads;
     item.block = block_of(p.blocks[p.first_block + item.list / p.num_q_heads]);
-    item.count = p.counts[item.list], item.part = is_part ? index : -1;
+    item.count = p.counts[item.list], item.part = is_part ? part : -1;
 #if FP8
     item.k_scale = p.k_scale[item.head / p.group * p.k_scale_stride];
     item.v_scale = p.v_scale[item.head / p.group * p.v_scale_stride];
@@ -96,8 +100,10 @@ DEVICE Item publish(const Params& p, Control& control, u32 buffers, int index, u
     item.steps = (item.count + STEP_ENTRIES - 1) / STEP_ENTRIES;
     item.padding = GATHERS ? 0 : item.steps * STEP_ENTRIES - item.count;
     if (is_part) {
-      const int first_step = item.steps * (index % PARTS) / PARTS;
-      item.steps = item.steps * (index % PARTS + 1) / PARTS - first_step;
+      const int first = __ldg(p.first_parts + rank),
+                parts = __ldg(p.first_parts + rank + 1) - first;
+      const int first_step = item.steps * (part - first) / parts;
+      item.steps = item.steps * (part - first + 1) / parts - first_step;
       item.padding -= first_step * STEP_ENTRIES;
     }
     if (!GATHERS)

@@ -7,6 +7,7 @@ import torch
 
 from thresher.attention.backends.params import SIZES
 from thresher.gpu.runtime import Build
+from thresher.integers import cdiv
 from thresher.policy.rule import BLOCK_PROBES, BLOCK_ROWS, TILE_KEYS, key_copy_bytes
 from thresher.policy.workspace import HOPPER_DECODE_CTAS, PARTIAL_TAIL
 
@@ -33,10 +34,14 @@ SAMPLED_SCREEN = {
     256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 32},
 }
 SAMPLED_DECODE = {
-    64: {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 3},
-    128: {"WARPS": 6, "COPY_STAGES": 2, "CTAS_PER_SM": 2},
-    256: {"WARPS": 8, "COPY_STAGES": 2, "CTAS_PER_SM": 1},
+    (64, 1): {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 3},
+    (64, 2): {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 2},
+    (128, 1): {"WARPS": 6, "COPY_STAGES": 2, "CTAS_PER_SM": 2},
+    (128, 2): {"WARPS": 8, "COPY_STAGES": 3, "CTAS_PER_SM": 1},
+    (256, 1): {"WARPS": 8, "COPY_STAGES": 2, "CTAS_PER_SM": 1},
+    (256, 2): {"WARPS": 8, "COPY_STAGES": 2, "CTAS_PER_SM": 1},
 }
+"""Also by a team's rows in eights, since more need more registers. Stages are of 4-bit codes."""
 DECODE_WARPS = {64: 4, 128: 4, 256: 2}
 ATTEND_WARPS = 12
 LIST_WARPS = 4
@@ -48,12 +53,14 @@ class Variant(NamedTuple):
     head_dim: int
     dtype: torch.dtype
     softcap: bool
-    halves: int  # decode's rows, in eights
     query_stride: int
     entry_keys: int  # of prefill
     copy_bits: int
     fp8: bool = False
     teams_per_head: int = 1
+    team_heads: int = 4
+    max_rows: int = 1  # tokens of a request in decode
+    page_size: int = 0  # if a power of two
 
 
 Builder = Callable[[Variant], Build]
@@ -62,8 +69,7 @@ Builder = Callable[[Variant], Build]
 def _build(name: str, variant: Variant, warps: int, buffer_bytes: int, **own: int) -> Build:
     kinds = {"BF16": variant.dtype is torch.bfloat16, "SOFTCAP": variant.softcap}
     kinds |= {"FP8": variant.fp8}
-    defines = SIZES | {"TEAMS_PER_HEAD": variant.teams_per_head}
-    defines |= {"HEAD_DIM": variant.head_dim, "CONTROL_BYTES": CONTROL_BYTES} | kinds | own
+    defines = SIZES | {"HEAD_DIM": variant.head_dim, "CONTROL_BYTES": CONTROL_BYTES} | kinds | own
     return Build(__package__, name, defines, 32 * warps, buffer_bytes + defines["CONTROL_BYTES"])
 
 
@@ -100,10 +106,17 @@ def sampled_list(variant: Variant) -> Build:
     return _build("sampled_list", variant, LIST_WARPS, 0, **own)
 
 
+def _teams(variant: Variant) -> dict[str, int]:
+    names = "teams_per_head", "team_heads", "max_rows", "page_size"
+    return {name.upper(): getattr(variant, name) for name in names}
+
+
 def _over_tiles(name: str, variant: Variant) -> Build:
     warps, ctas = DECODE_WARPS[variant.head_dim], HOPPER_DECODE_CTAS[variant.head_dim]
     buffer_bytes = warps * TILE_KEYS * variant.head_dim * 2
-    return _build(name, variant, warps, buffer_bytes, WARPS=warps, CTAS_PER_SM=ctas)
+    return _build(
+        name, variant, warps, buffer_bytes, WARPS=warps, CTAS_PER_SM=ctas, **_teams(variant)
+    )
 
 
 def decode(variant: Variant) -> Build:
@@ -115,13 +128,12 @@ def listed(variant: Variant) -> Build:
 
 
 def sampled_decode(variant: Variant) -> Build:
-    """A warp's buffers hold its stages, and in the end its result. 16 rows need more registers.
-    Stages are counted for 4-bit codes."""
-    head_dim, halves = variant.head_dim, variant.halves
-    own = SAMPLED_DECODE[head_dim] | {"HALVES": halves, "COPY_BITS": variant.copy_bits}
+    """A warp's buffers hold its stages, and in the end its result."""
+    head_dim, halves = variant.head_dim, cdiv(variant.team_heads * variant.max_rows, 8)
+    own = SAMPLED_DECODE[head_dim, halves] | _teams(variant) | {"COPY_BITS": variant.copy_bits}
+    own = {"PACKS": 1, "LATE": 1, "PREFETCH": 1, "STREAM_ONLY": 0} | own
     own["COPY_STAGES"] = own["COPY_STAGES"] * 4 // variant.copy_bits
     stages_bytes = own["COPY_STAGES"] * TILE_KEYS * key_copy_bytes(head_dim, variant.copy_bits)
     own["WARP_BYTES"] = max(stages_bytes, 8 * halves * (head_dim + PARTIAL_TAIL) * 4)
-    own["CTAS_PER_SM"] = max(own["CTAS_PER_SM"] + 1 - halves, 1)
     own["CONTROL_BYTES"] = own["WARPS"] * QUEUE_BYTES
     return _build("sampled_decode", variant, own["WARPS"], own["WARPS"] * own["WARP_BYTES"], **own)

@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   extern __shared__ __align__(1024) unsigned char buffers[];
   Control& control = *(Control*)(buffers + WARPS * TILE_BYTES);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  const int teams = p.num_q_heads / p.team_heads, items = p.totals->splits * teams;
+  const int teams = p.num_q_heads / TEAM_HEADS, items = p.totals->splits * teams;
   if (blockIdx.x >= items) return;
   Stage stage(buffers, control, warp);
 

@@ -45,9 +45,9 @@ struct Rows {
   DEVICE Rows(const Params& p, const WorkItem& split, int team) {
     const int lane = threadIdx.x % 32;
     FOR_UNROLLED (int half = 0; half < 2; ++half) {
-      const int row = lane / 4 + 8 * half, token = row % p.max_rows;
-      const bool real = row < p.team_heads * p.max_rows && token < split.rows;
-      head[half] = team * p.team_heads + row / p.max_rows;
+      const int row = lane / 4 + 8 * half, token = row % MAX_ROWS;
+      const bool real = row < TEAM_ROWS && token < split.rows;
+      head[half] = team * TEAM_HEADS + row / MAX_ROWS;
       const u32* pairs = (const u32*)(p.q + (split.token + token) * p.q_token_stride +
                                       head[half] * p.q_head_stride);
       FOR_UNROLLED (int i = 0; i < HEAD_DIM / 8; ++i)

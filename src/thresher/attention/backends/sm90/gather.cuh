@@ -4,7 +4,7 @@
 #pragma once
 #include "attention/backends/sm90/splits.cuh"
 
-constexpr int BATCH = 16;
+constexpr int BATCH = 16, HALVES = TEAM_ROWS > 8 ? 2 : 1;
 
 // A key that the screen has listed.
 struct alignas(8) Pick {
@@ -30,6 +30,27 @@ DEVICE uint2 load_once(const unsigned char* source) {
 }
 
 using Loaded = decltype(load_once((const Stored*)nullptr));
+
+DEVICE const Stored* key_at(const Params& p, int page, int row, int kv_head) {
+  return p.k + page * p.k_page_stride + row * p.k_row_stride + kv_head * p.k_head_stride;
+}
+
+DEVICE const Stored* value_at(const Params& p, int page, int row, int kv_head) {
+  return p.v + page * p.v_page_stride + row * p.v_row_stride + kv_head * p.v_head_stride;
+}
+
+// Starts to bring a key and its value into L2.
+DEVICE void prefetch(const Params& p, int page, int row, int kv_head) {
+  const Stored* sources[] = {key_at(p, page, row, kv_head), value_at(p, page, row, kv_head)};
+  FOR_UNROLLED (const Stored* source : sources)
+#if PREFETCH <= 1
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source),
+                 "n"(HEAD_DIM * sizeof(Stored)));
+#else
+    FOR_UNROLLED (int i = 0; i < HEAD_DIM; i += PREFETCH / sizeof(Stored))
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(source + i));
+#endif
+}
 
 // For the softmax a thread has row lane / 4, and with HALVES = 2 the one 8 further on. The output
 // is transposed, so that 8 rows take half the registers of 16.
@@ -57,11 +78,9 @@ struct Gatherer {
     const int lane = threadIdx.x % 32, quad = lane / 4, member = lane % 4;
     // The first half of the lanes find the keys, and the second the values.
     const u32 own = picks[lane % BATCH].position;
-    const int page = __ldg(pages + own / p.page_size), row = own % p.page_size;
-    const u64 found = (u64)(lane < BATCH ? p.k + page * p.k_page_stride + row * p.k_row_stride +
-                                               kv_head * p.k_head_stride
-                                         : p.v + page * p.v_page_stride + row * p.v_row_stride +
-                                               kv_head * p.v_head_stride);
+    const int page = __ldg(pages + own / page_size_of(p)), row = own % page_size_of(p);
+    const u64 found =
+        (u64)(lane < BATCH ? key_at(p, page, row, kv_head) : value_at(p, page, row, kv_head));
     auto found_by = [&](int finder) {
       return (const Stored*)__shfl_sync(ALL_LANES, found, finder);
     };

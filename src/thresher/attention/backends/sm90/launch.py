@@ -31,11 +31,21 @@ def _rows(space: Workspace) -> int:
 
 
 def _kernel(build: builds.Builder, call: Call, space: Workspace) -> Kernel:
-    q, rule = call.q, space.sizes.rule
-    shape = call.head_dim, q.dtype, bool(call.softmax.softcap), 1 + (_rows(space) > 8)
-    settings = rule.query_stride, rule.prefill_keys, rule.decode_screen.bits
-    fp8, teams_per_head = call.kv.k_scale is not None, call.group // space.sizes.team_heads
-    return kernel(q.get_device(), build, Variant(*shape, *settings, fp8, teams_per_head))
+    q, sizes, page_size = call.q, space.sizes, call.kv.page_size
+    variant = Variant(
+        call.head_dim,
+        q.dtype,
+        bool(call.softmax.softcap),
+        sizes.rule.query_stride,
+        sizes.rule.prefill_keys,
+        sizes.rule.decode_screen.bits,
+        call.kv.k_scale is not None,
+        call.group // sizes.team_heads,
+        sizes.team_heads,
+        sizes.routing.max_decode_rows,
+        page_size if page_size.bit_count() == 1 else 0,
+    )
+    return kernel(q.get_device(), build, variant)
 
 
 def _launch(
@@ -78,7 +88,7 @@ def list_sampled(call: Call, space: Workspace, part: Pass) -> Launch:
 
 
 def attend(call: Call, space: Workspace, part: Pass) -> list[Launch]:
-    whole = dict.fromkeys(("split_lists", "part_outs", "part_sums"))
+    whole = dict.fromkeys(("cuts", "first_parts", "part_outs", "part_sums"))
     unused = dict.fromkeys(("bias_step", *ROW_UNITS), 0)
     return [
         sort_items(call, space, part, multiprocessors(space.device)),
@@ -91,7 +101,7 @@ def attend_sampled(call: Call, space: Workspace, part: Pass) -> list[Launch]:
     bias_step = 1 / (BIAS_STEPS * (cap or scale))
     units = dict(zip(ROW_UNITS, row_units(call.kv.k) + row_units(call.kv.v), strict=True))
     return [
-        sort_items(call, space, part, multiprocessors(space.device), splits=True),
+        sort_items(call, space, part, multiprocessors(space.device), cuts=True),
         _launch(builds.attend, call, space, bias_step=bias_step, **_blocks_of(call, part), **units),
         merge_parts(call, space, part),
     ]

@@ -37,7 +37,7 @@ struct Finder {
 // Attends to a list's entries from `first` to `end`.
 DEVICE void attend_to(const Params& p, Stage& stage, Rows& rows, const WorkItem& split, int team,
                       int first, int end) {
-  const i64 line = (i64)split.request * (p.num_q_heads / p.team_heads) + team;
+  const i64 line = (i64)split.request * (p.num_q_heads / TEAM_HEADS) + team;
   Finder finder = {p.listed + line * p.max_tiles, (split.kv_len + TILE_KEYS - 1) / TILE_KEYS};
   int tile = -1;
   Slot slot;
@@ -59,7 +59,7 @@ DEVICE void attend_to(const Params& p, Stage& stage, Rows& rows, const WorkItem&
 extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     listed(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
-  const int lane = threadIdx.x % 32, teams = p.num_q_heads / p.team_heads,
+  const int lane = threadIdx.x % 32, teams = p.num_q_heads / TEAM_HEADS,
             items = p.totals->splits * teams;
   if (!items) return;
   Stage stage(buffers, *(Control*)(buffers + WARPS * TILE_BYTES),

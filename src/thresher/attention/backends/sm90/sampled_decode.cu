@@ -12,6 +12,9 @@ constexpr int BOXES = TILE_KEYS / BOX, STAGE_BYTES = BOXES * BOX_BYTES;
 constexpr int QUEUE = TILE_KEYS + BATCH;
 constexpr int GROWTH = COPY_BITS == 2 ? HEAD_DIM : 1;  // of dots, by the rotation
 constexpr int COLUMNS = 2 * HALVES;
+// Four rows fill half a product's columns. They are then there twice, and the halves of a quad
+// share out the boxes.
+constexpr int TWINS = TEAM_ROWS <= 4 && PACKS ? 2 : 1, BOX_LANES = 4 / TWINS;
 // As the bits of a float, FLOAT_ZERO + i is ZERO_VALUE + i.
 constexpr int FLOAT_ZERO = 0x4b400000;
 constexpr float ZERO_VALUE = 0x1.8p23f;
@@ -39,7 +42,14 @@ struct Screen {
   u32 q[HALVES][2 * WORDS];
   float unit[COLUMNS], sum[COLUMNS];  // a rounded query's step, and the sum of its dimensions
 
-  static DEVICE int row(int column) { return column / 2 * 8 + threadIdx.x % 4 * 2 + column % 2; }
+  static DEVICE int row(int column) {
+    return column / 2 * 8 + threadIdx.x % BOX_LANES * 2 + column % 2;
+  }
+
+  // The box whose scores the thread gets.
+  static DEVICE int own_box() {
+    return threadIdx.x % BOX_LANES * TWINS + threadIdx.x % 4 / BOX_LANES;
+  }
 
   DEVICE Screen(const Gatherer& rows, float scale) {
     FOR_UNROLLED (int half = 0; half < HALVES; ++half) {
@@ -58,6 +68,7 @@ struct Screen {
           const int level = __float2int_rn((byte / 2 ? pair.y : pair.x) * factor);
           q[half][i] |= (level & 0xff) << 8 * byte, total += level;
         }
+        if (TWINS == 2) q[half][i] = __shfl_sync(ALL_LANES, q[half][i], threadIdx.x % 16);
       }
       total = quad_sum(total) * step;
       FOR_UNROLLED (int i = 0; i < 2; ++i) {
@@ -67,12 +78,9 @@ struct Screen {
     }
   }
 
-  // Each logit less its column's `shift`.
-  DEVICE void logits(const Params& p, const unsigned char* box, const float (&shift)[COLUMNS],
-                     float (&result)[2][COLUMNS]) const {
+  DEVICE void multiply(const unsigned char* box, int (&dots)[HALVES][4]) const {
     const int lane = threadIdx.x % 32;
     const Codes upper = ((const Codes*)box)[lane], lower = ((const Codes*)box)[32 + lane];
-    int dots[HALVES][4];
     FOR_UNROLLED (int i = 0; i < 4 * HALVES; ++i) dots[i / 4][i % 4] = FLOAT_ZERO;
     FOR_UNROLLED (int w = 0; w < WORDS; ++w) {
       auto bytes = [&](const Codes& codes, int shift) {
@@ -81,9 +89,21 @@ struct Screen {
       const u32 a[4] = {bytes(upper, 0), bytes(lower, 0), bytes(upper, 4), bytes(lower, 4)};
       FOR_UNROLLED (int half = 0; half < HALVES; ++half) byte_mma(dots[half], a, q[half] + 2 * w);
     }
+  }
+
+  // Each logit less its column's `shift`, in the thread's one of the TWINS boxes from `box` on.
+  DEVICE void logits(const Params& p, const unsigned char* box, const float (&shift)[COLUMNS],
+                     float (&result)[2][COLUMNS]) const {
+    const int lane = threadIdx.x % 32, twin = lane % 4 / BOX_LANES;
+    int dots[HALVES][4], theirs[HALVES][4];
+    multiply(box, dots);
+    if (TWINS == 2) {
+      multiply(box + BOX_BYTES, theirs);
+      FOR_UNROLLED (int i = 0; i < 4; ++i) dots[0][i] = twin ? theirs[0][i] : dots[0][i];
+    }
+    const u32* ranges = (const u32*)(box + twin * BOX_BYTES + BOX * CODE_BYTES);
     FOR_UNROLLED (int key = 0; key < 2; ++key) {
-      const auto [low, step] =
-          from_bfloat16(((const u32*)(box + BOX * CODE_BYTES))[8 * key + lane / 4]);
+      const auto [low, step] = from_bfloat16(ranges[8 * key + lane / 4]);
       FOR_UNROLLED (int c = 0; c < COLUMNS; ++c) {
         const float dot = (__int_as_float(dots[c / 2][2 * key + c % 2]) - ZERO_VALUE) * step;
         result[key][c] = SOFTCAP ? tanh_fast(fmaf(dot, unit[c], low * sum[c])) * p.cap - shift[c]
@@ -95,38 +115,42 @@ struct Screen {
   // For each row, log2 of the sum of 2^logit over the tile's keys that it sees.
   DEVICE void seed(const Params& p, const WorkItem& split, const unsigned char* stage, int tile,
                    float* seeds) const {
-    float all[BOXES][2][COLUMNS];
-    FOR_UNROLLED (int box = 0; box < BOXES; ++box) logits(p, stage + box * BOX_BYTES, {}, all[box]);
+    float all[BOX_LANES][2][COLUMNS];
+    FOR_UNROLLED (int i = 0; i < BOX_LANES; ++i)
+      logits(p, stage + i * TWINS * BOX_BYTES, {}, all[i]);
+    const int lane = threadIdx.x % 32,
+              first = tile * TILE_KEYS + lane % 4 / BOX_LANES * BOX + lane / 4;
     FOR_UNROLLED (int c = 0; c < COLUMNS; ++c) {
-      const int last = split.position + min(row(c) % p.max_rows, split.rows - 1) - tile * TILE_KEYS;
+      const int last = split.position + min(row(c) % MAX_ROWS, split.rows - 1) - first;
       float top = -INF, total = 0.f;
-      FOR_UNROLLED (int i = 0; i < 2 * BOXES; ++i) {
+      FOR_UNROLLED (int i = 0; i < 2 * BOX_LANES; ++i) {
         float& logit = all[i / 2][i % 2][c];
-        logit = 8 * i + (int)threadIdx.x % 32 / 4 <= last ? logit : -INF, top = fmaxf(top, logit);
+        logit = i / 2 * TWINS * BOX + i % 2 * 8 <= last ? logit : -INF, top = fmaxf(top, logit);
       }
-      FOR_UNROLLED (int step = 4; step < 32; step *= 2)
+      FOR_UNROLLED (int step = BOX_LANES; step < 32; step *= 2)
         top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, step));
       top = top == -INF ? 0.f : top;
-      FOR_UNROLLED (int i = 0; i < 2 * BOXES; ++i) total += exp2_fast(all[i / 2][i % 2][c] - top);
-      FOR_UNROLLED (int step = 4; step < 32; step *= 2)
+      FOR_UNROLLED (int i = 0; i < 2 * BOX_LANES; ++i)
+        total += exp2_fast(all[i / 2][i % 2][c] - top);
+      FOR_UNROLLED (int step = BOX_LANES; step < 32; step *= 2)
         total += __shfl_xor_sync(ALL_LANES, total, step);
-      if (threadIdx.x % 32 < 4) seeds[row(c)] = top + __log2f(total);
+      if (lane < BOX_LANES) seeds[row(c)] = top + log2_fast(total);
     }
   }
 
-  // The scores of keys lane / 4 and lane / 4 + 8 of box lane % 4.
+  // The scores of keys lane / 4 and lane / 4 + 8 of `own_box`.
   DEVICE float2 scores(const Params& p, const unsigned char* stage,
                        const float (&seeds)[COLUMNS]) const {
-    float squares[2][BOXES];
-    FOR_UNROLLED (int box = 0; box < BOXES; ++box) {
+    float squares[2][BOX_LANES];
+    FOR_UNROLLED (int n = 0; n < BOX_LANES; ++n) {
       float gaps[2][COLUMNS];
-      logits(p, stage + box * BOX_BYTES, seeds, gaps);
+      logits(p, stage + n * TWINS * BOX_BYTES, seeds, gaps);
       FOR_UNROLLED (int i = 0; i < 2 * COLUMNS; ++i) {
         const float share = exp2_fast(gaps[i % 2][i / 2]);
-        squares[i % 2][box] = i < 2 ? share * share : fmaf(share, share, squares[i % 2][box]);
+        squares[i % 2][n] = i < 2 ? share * share : fmaf(share, share, squares[i % 2][n]);
       }
     }
-    return {sqrt_fast(scatter_sums<BOXES>(squares[0])), sqrt_fast(scatter_sums<BOXES>(squares[1]))};
+    return {sqrt_fast(scatter_sums(squares[0])), sqrt_fast(scatter_sums(squares[1]))};
   }
 };
 
@@ -151,7 +175,7 @@ struct Stream {
     const int n = first + threadIdx.x % 32 / BOXES - (seed_tile >= 0);
     const int tile = n < 0 ? seed_tile : first_tile + n * stride;
     const u32 key = min(tile * TILE_KEYS + (int)threadIdx.x % BOXES * BOX, kv_len - 1);
-    ahead = {__ldg(pages + key / p.page_size), (int)(key % p.page_size / BOX)};
+    ahead = {__ldg(pages + key / page_size_of(p)), (int)(key % page_size_of(p) / BOX)};
   }
 
   DEVICE void request(u32 stage) {
@@ -228,12 +252,12 @@ DEVICE void merge_seeds(const Params& p, const WorkItem& split, int team, const 
     float total = exp2_fast(sink - top);
     FOR_UNROLLED (int w = 0; w < WARPS; ++w) total += exp2_fast(control.seeds[w][row] - top);
     seeds[c] =
-        own.position < 0 ? INF : top + __log2f(total) + 0.5f * __log2f(p.team_heads * split.rows);
+        own.position < 0 ? INF : top + log2_fast(total) + 0.5f * log2_fast(TEAM_HEADS * split.rows);
   }
 }
 
 DEVICE void report(const Params& p, const WorkItem& split, int first_head, int key, float score) {
-  FOR_ROLLED (int head = first_head; head < first_head + p.team_heads; ++head)
+  FOR_ROLLED (int head = first_head; head < first_head + TEAM_HEADS; ++head)
     p.scores[((i64)split.request * p.num_q_heads + head) * p.max_tiles * TILE_KEYS + key] =
         __float_as_int(score);
 }
@@ -261,7 +285,7 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
   const int seed_tile = warp ? local + warp - 1 : 0;
   const bool seeds_too = seed_tile * TILE_KEYS < split.kv_len;
   const int* pages = p.page_table + split.request * p.table_stride;
-  const i64 head_bytes = (i64)((p.page_size + BOX - 1) / BOX) * BOX_BYTES;
+  const i64 head_bytes = (i64)((page_size_of(p) + BOX - 1) / BOX) * BOX_BYTES;
   const int own_tiles = (local - 2 - own + stride) / stride;
   Stream stream = {p,
                    pages,
@@ -276,9 +300,9 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
                    own_tiles + seeds_too};
   stream.start();
 
-  const int first_head = team * p.team_heads;
+  const int first_head = team * TEAM_HEADS;
   const float own_threshold = threshold_of(p.thresholds, p.threshold_rows, p.num_q_heads, split,
-                                           first_head + min(lane, p.team_heads - 1));
+                                           first_head + min(lane, TEAM_HEADS - 1));
   Gatherer rows(p, split, team);
   const Screen screen(rows, p.scale);
   const float threshold =
@@ -294,20 +318,34 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
   float seeds[COLUMNS];
   merge_seeds(p, split, team, control, seeds);
 
-  // The last turn only empties the queue, so that `attend` is compiled once.
+  // Keys that are drawn travel to L2 while the next tile is scored. The last turn only empties the
+  // queue, so that `attend` is compiled once.
   FOR_ROLLED (int tile = 1 + own;; tile += stride) {
     const bool done = tile >= local;
+    const u32 first = tile * TILE_KEYS + Screen::own_box() * BOX + lane / 4;
+    float2 scores;
+    int page;
     if (done) queue.pad();
-    queue.drain(p, pages, kv_head_of(team), rows);
+    if (!LATE) queue.drain(p, pages, kv_head_of(team), rows);
+    if (!done) {
+      page = __ldg(pages + first / page_size_of(p));
+      if (STREAM_ONLY)
+        scores = {*(const float*)stream.wait() * 1e-38f * 1e-38f, 0.f};
+      else
+        scores = screen.scores(p, stream.wait(), seeds);
+      stream.advance();
+    }
+    if (LATE) queue.drain(p, pages, kv_head_of(team), rows);
     if (done) break;
-    const float2 scores = screen.scores(p, stream.wait(), seeds);
-    stream.advance();
     FOR_UNROLLED (int half = 0; half < 2; ++half) {
-      const int key = tile * TILE_KEYS + lane % BOXES * BOX + lane / 4 + 8 * half;
+      const int key = first + 8 * half;
       const float score = half ? scores.y : scores.x;
       const bool keeps = score >= threshold * draw(salt, key);
       Pick* place = queue.push(keeps);
-      if (keeps) *place = {key, fmaxf(log2_fast(threshold) - log2_fast(score), 0.f)};
+      if (keeps) {
+        if (PREFETCH) prefetch(p, page, key % page_size_of(p), kv_head_of(team));
+        *place = {key, fmaxf(log2_fast(threshold) - log2_fast(score), 0.f)};
+      }
       if (p.scores) report(p, split, first_head, key, score);
     }
   }
@@ -324,7 +362,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   extern __shared__ __align__(1024) unsigned char buffers[];
   static_assert(sizeof(Control) <= CONTROL_BYTES);
   Control& control = *(Control*)(buffers + WARPS * WARP_BYTES);
-  const int teams = p.num_q_heads / p.team_heads, items = p.totals->splits * teams;
+  const int teams = p.num_q_heads / TEAM_HEADS;
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(p.splits + blockIdx.x / teams));
+  const int items = p.totals->splits * teams;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (threadIdx.x % 32 < COPY_STAGES)
     barrier_init(control.landed[warp][threadIdx.x % 32], 1), fence_async();

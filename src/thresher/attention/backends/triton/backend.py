@@ -14,11 +14,13 @@ from thresher.attention.backends.triton.items import TOTAL_BLOCKS
 from thresher.attention.backends.triton.listing import make_lists
 from thresher.attention.backends.triton.passes import Pass, passes
 from thresher.attention.call import Call, Spec, Step
+from thresher.attention.replay import Replays
 from thresher.attention.thresholds import Skipping, Thresholds
 from thresher.attention.workspace import Workspace
 from thresher.gpu.devices import is_hopper, multiprocessors
 from thresher.gpu.launches import Launch
 from thresher.integers import next_power_of_2
+from thresher.paging.cache import location
 from thresher.policy.routing import BreakEven, Routing
 from thresher.policy.rule import BIAS_BITS, Phase
 from thresher.policy.workspace import Sizes
@@ -79,15 +81,20 @@ class Backend:
         self.space: Workspace = Workspace(sizes, spec.device, share.space if share else None)
         self.workspace_bytes, self._kernels = sizes.nbytes, self.rules[spec.rule.name]
         self._idle = False  # whether the plan is known to be empty
+        self._plans = Replays()
 
     def plan(self, step: Step) -> Tensor:
-        """A batch too short to take costs only a copy, if the one before it was so too."""
-        routing, was_idle = self.space.sizes.routing, self._idle
-        left = self.space.left_kv_lens[: step.batch.num_requests]
-        self._idle = step.max_kv_len < min(map(routing.min_length, Phase))
-        if was_idle and self._idle:
+        """A batch that is too short to take costs only a copy."""
+        space, was_idle = self.space, self._idle
+        left = space.left_kv_lens[: step.batch.num_requests]
+        self._idle = step.max_kv_len < min(map(space.sizes.routing.min_length, Phase))
+        if self._idle:
+            if not was_idle:
+                space.totals.zero_()
             return left.copy_(step.batch.kv_lens)
-        planning.fill(self.space, step)
+        given = step.batch.cu_seqlens_q, step.batch.kv_lens, step.dense, step.continues
+        if not self._plans.repeat(0, key := tuple(map(location, given))):
+            self._plans.remember(0, key, [planning.fill(space, step)])
         return left
 
     def signature(self, step: Step) -> object:

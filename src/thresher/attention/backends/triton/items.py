@@ -27,6 +27,7 @@ THRESHOLD_ROW, FIRST_SIBLING, SIBLINGS = _words(
 TOTAL_BLOCKS, TOTAL_PROBES, TOTAL_SPLITS, PREFILL_TILES = _words(
     "Totals", "blocks", "probes", "splits", "prefill_tiles"
 )
+CUT_LISTS, CUT_AHEAD, CUT_PARTS = _words("Cuts", "lists", "ahead", "parts")
 
 
 @triton.jit

@@ -11,6 +11,9 @@ from thresher.attention.backends.triton.arguments import (
     LENGTH_ARGUMENTS,
 )
 from thresher.attention.backends.triton.items import (
+    CUT_AHEAD,
+    CUT_LISTS,
+    CUT_PARTS,
     TOTAL_BLOCKS,
 )
 from thresher.attention.backends.triton.passes import Pass
@@ -22,13 +25,13 @@ from thresher.policy import workspace
 CLASSES = 14
 """Of length, half an octave each, from twice a worker's whole share down. The last has no end."""
 
-SPLIT_CLASSES = tl.constexpr(4)
-"""A list of more than half a share is worth cutting into parts..."""
+CUT_CLASSES, AHEAD_CLASSES = tl.constexpr(4), tl.constexpr(6)
+"""A list of more than half a share is cut into parts, and one of a quarter is as long as a part."""
 
-MIN_SPLIT_SHARE = tl.constexpr(4096.0)
-"""...if each part then has several steps."""
+SHARE_PARTS = tl.constexpr(workspace.SHARE_PARTS)
 
-SPLIT_LISTS = tl.constexpr(workspace.SPLIT_LISTS)
+MIN_PART_KEYS = tl.constexpr(1024)
+"""A part has several steps."""
 
 
 @triton.jit
@@ -57,7 +60,8 @@ def _order(
     counts: tl.tensor,
     order: tl.tensor,
     next_item: tl.tensor,
-    split_lists: tl.tensor,
+    cuts: tl.tensor,
+    first_parts: tl.tensor,
     first_block: tl.tensor,
     max_blocks: tl.tensor,
     num_q_heads: tl.tensor,
@@ -73,27 +77,45 @@ def _order(
     for start in range(0, items, WIDTH):
         lengths += tl.load(counts + start + lane, start + lane < items, 0)
     share = tl.sum(lengths).to(tl.float32) / workers
-    if split_lists is not None:
-        share = tl.maximum(share, MIN_SPLIT_SHARE)
-    earlier = tl.zeros([WIDTH], tl.int32)
+    part_keys = tl.maximum(tl.cdiv(tl.sum(lengths), SHARE_PARTS * workers), MIN_PART_KEYS)
+    if cuts is not None:
+        share = (part_keys * SHARE_PARTS).to(tl.float32)
+    earlier, their_parts = tl.zeros([WIDTH], tl.int32), tl.zeros([WIDTH], tl.int32)
+    cut = tl.zeros([WIDTH], tl.int32)
     for start in range(0, items, WIDTH):
         count = tl.load(counts + start + lane, start + lane < items, 0)
-        earlier += ((count > 0) & (_class_of(count, share) < own)).to(tl.int32)
-    place = tl.sum(earlier)
-    if split_lists is not None:
-        tl.store(split_lists, tl.minimum(place, SPLIT_LISTS), own == SPLIT_CLASSES)
+        theirs = tl.where(count > 0, _class_of(count, share), own)
+        earlier += (theirs < own).to(tl.int32)
+        if cuts is not None:
+            is_cut = theirs < tl.minimum(own, CUT_CLASSES)
+            cut += is_cut.to(tl.int32)
+            their_parts += tl.where(is_cut, count // part_keys, 0)
+    place, part = tl.sum(earlier), tl.sum(their_parts)
+    if cuts is not None:  # noqa: SIM102, since Triton decides on the first when it compiles
+        if own == AHEAD_CLASSES:
+            cut_lists = tl.sum(cut)
+            tl.store(cuts + CUT_LISTS, cut_lists)
+            tl.store(cuts + CUT_AHEAD, place - cut_lists)
+            tl.store(cuts + CUT_PARTS, part)
+            tl.store(first_parts + cut_lists, part)
     for start in range(0, items, WIDTH):
         item, count = _items(counts, start + lane, blocks, num_q_heads, GROUP)
         member = ((count > 0) & (_class_of(count, share) == own)).to(tl.int32)
-        tl.store(order + place + tl.cumsum(member, 0) - 1, item, member > 0)
+        places = place + tl.cumsum(member, 0) - 1
+        tl.store(order + places, item, member > 0)
         place += tl.sum(member)
+        if cuts is not None:  # noqa: SIM102
+            if own < CUT_CLASSES:
+                parts = member * (count // part_keys)
+                tl.store(first_parts + places, part + tl.cumsum(parts, 0) - parts, member > 0)
+                part += tl.sum(parts)
 
 
 def sort_items(
-    call: Call, space: Workspace, part: Pass, workers: int, splits: bool = False
+    call: Call, space: Workspace, part: Pass, workers: int, cuts: bool = False
 ) -> Launch:
-    """Follows `make_lists`, whose lists are never empty. Rewinds `next_item`. With `splits`,
-    it also counts the `split_lists`."""
+    """Follows `make_lists`, whose lists are never empty. Rewinds `next_item`. With `cuts`, it also
+    cuts the longest lists into parts."""
     return launch_triton(
         _order,
         (CLASSES, 1, 1),
@@ -101,7 +123,8 @@ def sort_items(
         counts=space.counts,
         order=space.order,
         next_item=space.next_item,
-        split_lists=space.split_lists if splits else None,
+        cuts=space.cuts if cuts else None,
+        first_parts=space.first_parts if cuts else None,
         first_block=part.first_block,
         max_blocks=space.sizes.pass_blocks,
         num_q_heads=call.num_q_heads,

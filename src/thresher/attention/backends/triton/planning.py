@@ -31,6 +31,7 @@ from thresher.attention.backends.triton.tiles import (
 )
 from thresher.attention.call import Step
 from thresher.attention.workspace import Workspace
+from thresher.gpu.launches import Launch, launch_triton
 from thresher.policy import routing, workspace
 
 MIN_SPLIT_TILES = tl.constexpr(8)
@@ -196,23 +197,25 @@ def _plan(
         )
 
 
-def fill(space: Workspace, step: Step) -> None:
+def fill(space: Workspace, step: Step) -> Launch:
     batch, sizes = step.batch, space.sizes
     each, tail_blocks, multiple = sizes.rule.probes
-    _plan[(batch.num_requests,)](
-        batch.cu_seqlens_q,
-        batch.kv_lens,
-        step.dense,
-        step.continues,
-        space.totals,
-        space.blocks,
-        space.probes,
-        space.splits,
-        space.left_kv_lens,
-        batch.num_requests,
-        sizes.capacity.max_tokens,
-        sizes.capacity.max_kv_len,
-        sizes.target_splits,
+    return launch_triton(
+        _plan,
+        (batch.num_requests, 1, 1),
+        cu_seqlens_q=batch.cu_seqlens_q,
+        kv_lens=batch.kv_lens,
+        dense=step.dense,
+        continues=step.continues,
+        totals=space.totals,
+        blocks=space.blocks,
+        probes=space.probes,
+        splits=space.splits,
+        left_kv_lens=space.left_kv_lens,
+        num_requests=batch.num_requests,
+        max_tokens=sizes.capacity.max_tokens,
+        max_kv_len=sizes.capacity.max_kv_len,
+        target_splits=sizes.target_splits,
         **vars(sizes.routing),
         EACH=each,
         TAIL_BLOCKS=tail_blocks,

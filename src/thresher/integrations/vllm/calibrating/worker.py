@@ -50,6 +50,9 @@ class CalibratingWorker(Worker):
             "--decode-screen exact"
         )
 
+    def _races(self, layer: Layer) -> bool:
+        return self.rehearsal is not None and super()._races(layer)
+
     def _routing_for(self, layer: Layer, spec: Spec, policy: Policy) -> Routing:
         """Quality is measured wherever the policy skips, whether or not that is faster."""
         if self.rehearsal:

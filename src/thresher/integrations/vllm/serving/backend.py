@@ -16,6 +16,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from thresher.attention import backends
 from thresher.attention.api import SparseAttention
 from thresher.attention.call import Step
+from thresher.gpu.switches import Switch
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.serving import beneath, padding
 from thresher.integrations.vllm.serving.layer import CACHE_NAMES, FP8_NAMES, Layer
@@ -35,6 +36,7 @@ class Planned(NamedTuple):
     phases: tuple[Phase, ...]
     num_tokens: int
     rest: Any  # the dense backend's metadata for the other requests; None if all are ours
+    switches: tuple[Switch, Switch]  # whether the dense kernel has requests, and whether we have
 
 
 class Builder(Dense):
@@ -61,6 +63,7 @@ class Builder(Dense):
             padding.check_room(kv_cache_spec, self._ours[0].copy_bits)
         self.supports_update_block_table = False
         self._rest = self._ours[0].rest_type(self, arguments, kwargs)
+        self._switches, self._drafts = (Switch(), Switch()), compat.draft_tokens(vllm_config)
         self._graphed_rows = compat.graphed_rows(vllm_config)
         self._fewest_graphed = self._graphed_rows * compat.verifies_adaptively(vllm_config)
         self._skips_of: SparseAttention | None = None
@@ -88,20 +91,13 @@ class Builder(Dense):
     def use_cascade_attention(self, *args: Any, **kwargs: Any) -> bool:
         return self._attention() is None and super().use_cascade_attention(*args, **kwargs)
 
-    def _phases(self, routing: Routing, common: Any) -> tuple[tuple[Phase, ...], bool]:
-        """The phases that may have requests of ours, and whether all surely are. No sync."""
-        if common.max_query_len <= self._graphed_rows:
-            # A graph replays what was captured, so lengths must not decide here.
-            rows = max(common.max_query_len, self._fewest_graphed)
-            decodes = routing.phase(rows, LONGEST) is Phase.DECODE
-            return (Phase.DECODE,) if decodes else (), False
-        phases = routing.phases(common.max_query_len, common.max_seq_len)
-        count, kv_lens = common.num_reqs, common.seq_lens_cpu_upper_bound  # exact for prefill
-        if Phase.PREFILL in phases and kv_lens is not None:
-            fewest_rows = int(common.query_start_loc_cpu[: count + 1].diff().min())
-            if routing.phase(fewest_rows, int(kv_lens[:count].min())) is Phase.PREFILL:
-                return (Phase.PREFILL,), True
-        return phases, False
+    def _phases(self, routing: Routing, common: Any) -> tuple[Phase, ...]:
+        """Those that may have requests of ours."""
+        if common.max_query_len > self._graphed_rows:
+            return routing.phases(common.max_query_len, common.max_seq_len)
+        # A graph holds what was captured, so lengths must not decide here.
+        rows = max(common.max_query_len, self._fewest_graphed)
+        return (Phase.DECODE,) if routing.phase(rows, LONGEST) is Phase.DECODE else ()
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -110,23 +106,27 @@ class Builder(Dense):
         if attention is None or fast_build or common.causal is not True:  # drafts build fast
             return super().build(common_prefix_len, common, fast_build)
         routing, traffic = attention.routing, self.worker.traffic
-        traffic.see(common, routing)
-        phases, all_ours = self._phases(routing, common)
-        asked, mask = traffic.dense(common.num_reqs, self.device) or (None, None)
-        graphed = common.max_query_len <= self._graphed_rows
-        if not phases or (asked is not None and not graphed and asked.all()):
+        share = traffic.share(common, routing, self.worker.leads[self._ours[0].kind], self._drafts)
+        phases, graphed = self._phases(routing, common), common.max_query_len <= self._graphed_rows
+        if not phases or not (graphed or share.any_ours):
             return super().build(common_prefix_len, common, fast_build)
-        continues = traffic.continues(common, self.device)
-        left = _plan(
-            attention, Step(batch_of(common), phases, common.max_seq_len, None, continues), mask
-        )
-        all_ours &= asked is None
-        rest = None if all_ours else self._rest.build(common, left, routing, asked)
+        self._switches[0].on, self._switches[1].on = not share.all_ours, share.any_ours
+        if share.any_ours:
+            continues = traffic.continues(common, self.device)
+            step = Step(batch_of(common), phases, common.max_seq_len, None, continues)
+            mask = None if share.left is None else traffic.mask(share.left, self.device)
+            left = _plan(attention, step, mask)
+        else:  # a plan takes nothing of a batch that is said to be so short
+            left = attention.plan_step(Step(batch_of(common), phases, 1))
+        spared = share.all_ours and not graphed
+        rest = None if spared else self._rest.build(common, left, routing, share.left)
         if rest is not None and self._all_skip_in(attention, phases):
             metadata = copy.copy(rest)  # no layer needs the whole batch
         else:
             metadata = super().build(common_prefix_len, common, fast_build)
-        metadata.thresher = Planned(attention, phases, common.num_actual_tokens, rest)
+        metadata.thresher = Planned(
+            attention, phases, common.num_actual_tokens, rest, self._switches
+        )
         return metadata
 
     def _all_skip_in(self, attention: SparseAttention, phases: tuple[Phase, ...]) -> bool:
@@ -223,14 +223,20 @@ class Impl(Dense):
             return super().forward(
                 layer, query, key, value, kv_cache, attn_metadata, output, *args, **kwargs
             )
+        dense, ours = planned.switches
         if planned.rest is not None:
-            super().forward(
-                layer, query, key, value, kv_cache, planned.rest, output, *args, **kwargs
-            )
+            given = layer, query, key, value, kv_cache, planned.rest, output
+            dense.run(super().forward, *given, *args, **kwargs)
+        ours.run(self._attend, planned, layer, query, kv_cache, output)
+        return output
+
+    def _attend(
+        self, planned: Planned, layer: Any, query: Tensor, kv_cache: Tensor, output: Tensor
+    ) -> None:
+        own = self.own
         rows = query if query.shape[0] == planned.num_tokens else query[: planned.num_tokens]
         q, kv = own.inputs(layer, rows, kv_cache, output.dtype)
         planned.attention.attend(own.index, q, kv, output, own.softmax, own.stats)
-        return output
 
 
 class Backend(Dense):

@@ -16,6 +16,7 @@ class Rest:
     holds inside a CUDA graph."""
 
     takes_padding: ClassVar[bool] = False  # whether it has been run on pages with a key copy
+    is_raced: ClassVar[bool] = False  # whether `racing` calls its kernel
 
     def __init__(self, whole: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         # A second builder, since each keeps the schedule of its batch in a buffer of its own.
@@ -27,12 +28,12 @@ class Rest:
         return routing
 
     def build(self, common: Any, left: Tensor, routing: Routing, dense: Any) -> Any:
-        """`left` has the lengths, with 0 for ours. `dense` marks on the host those that asked."""
+        """`left` has the lengths, with 0 for ours. `dense` marks on the host those kept from us."""
         return self.builder.build(0, common.replace(seq_lens=left))
 
 
 class FlashAttentionRest(Rest):
-    takes_padding = True
+    takes_padding = is_raced = True
 
     def __init__(self, whole: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         super().__init__(whole, arguments, keywords)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from thresher.attention.api import SparseAttention
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.serving.layer import layer_index
-from thresher.policy.routing import LONGEST
+from thresher.policy.lead import Lead, Shortest
+from thresher.policy.routing import LONGEST, NEVER
 from thresher.policy.rule import Phase
 
 if TYPE_CHECKING:
@@ -24,7 +25,14 @@ def _why_dense(worker: "Worker", name: str, module: Any) -> str | None:
     return type(module).__name__
 
 
-def _steps(attention: SparseAttention, drafts: int) -> Iterator[str]:
+def _won(table: Shortest) -> str:
+    """The smallest size that is faster at all, and the first that is so from the least length."""
+    won = [(size, length) for size, length in table if length != NEVER]
+    ends = dict([won[0], min(won, key=lambda pair: pair[1])] if won else [])
+    return ", ".join(f"{size} from {length} tokens on" for size, length in ends.items()) or "none"
+
+
+def _steps(attention: SparseAttention, lead: Lead | None, drafts: int) -> Iterator[str]:
     routing = attention.routing
     yield f"Backend {attention.backend}."
     yield f"The workspace takes {attention.workspace_bytes / 2**20:.0f} MiB."
@@ -37,6 +45,9 @@ def _steps(attention: SparseAttention, drafts: int) -> Iterator[str]:
         elif phase is Phase.DECODE and routing.phase(1 + drafts, LONGEST) is not phase:
             skips += ", but is dense in steps with drafts"
         yield f"{phase.capitalize()} {skips}."
+        if lead and phase in routing.phases():
+            what = "chunks of" if phase is Phase.PREFILL else "batches of"
+            yield f"  It takes only what it wins a race on: {what} {_won(getattr(lead, phase))}."
 
 
 def summary(worker: "Worker") -> str:
@@ -49,8 +60,8 @@ def summary(worker: "Worker") -> str:
     lines = [f"Thresher: {worker.policy}.", f"{len(skipping)} layers skip tiles."]
     if dense := sorted({modules[name].attn_backend.get_name() for name in skipping}):
         lines.append(f"What they do not take runs on vLLM's {' and '.join(dense)}.")
-    for attention in worker.attentions.values():
-        lines += _steps(attention, compat.draft_tokens(worker.config))
+    for kind, attention in worker.attentions.items():
+        lines += _steps(attention, worker.leads[kind], compat.draft_tokens(worker.config))
     for reason, names in groups.items():
         labels = (name if (index := layer_index(name)) is None else str(index) for name in names)
         lines.append(f"On vLLM's own kernel ({reason}): layers {', '.join(labels)}.")

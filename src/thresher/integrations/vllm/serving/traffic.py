@@ -1,27 +1,39 @@
 """What a step's requests are to our plan, and counts of where all tokens went."""
 
 from collections.abc import Container
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from thresher.integrations.vllm import canary
+from thresher.policy.lead import Lead
 from thresher.policy.routing import LONGEST, Routing, route
 from thresher.policy.rule import BLOCK_ROWS
 
 TAKEN = "taken"
-REASONS = ASKED, SHORT_CONTEXT, SHORT_CHUNK, NO_GAIN, UNSUPPORTED = (
+REASONS = ASKED, SHORT_CONTEXT, SHORT_CHUNK, SMALL_BATCH, NO_GAIN, UNSUPPORTED = (
     "asked",
     "short_context",
     "short_chunk",
+    "small_batch",
     "no_gain",
     "unsupported",
 )
 FOLDED_STEPS = 128
 """Steps are counted many at a time, which costs the host least."""
+
+DRAFT_SLACK = 256
+"""With drafts, the host's lengths can be too high by fewer tokens than this."""
+
+
+class Share(NamedTuple):
+    """What of a step is ours."""
+
+    any_ours: bool
+    all_ours: bool  # surely
+    left: np.ndarray | None = None  # bool `[requests]`, those to keep from our plan, if any
 
 
 def _on(device: torch.device, host: np.ndarray) -> Tensor:
@@ -35,14 +47,14 @@ class Traffic:
     """The host counts, from its own lengths. Speculation can leave those a few tokens too high."""
 
     def __init__(self) -> None:
-        self._dense_ids: set[str] = set()
-        self._rows: list[int] = []  # of the batch, those that asked
-        self._mask: tuple[object, np.ndarray, Tensor] | None = None
+        self._modes: dict[str, str] = {}  # of the requests that name one
+        self._rows: dict[str, list[int]] = {mode: [] for mode in canary.MODES}  # of the batch
+        self._mask: tuple[bytes, Tensor] | None = None
         self._prompt_lens: dict[str, int] = {}  # of the prompts that are cut into chunks
         self._chunked: list[tuple[str, int]] = []  # those in the batch, with their rows
         self._unseen = 0  # this step's tokens, until a builder has seen them
         self._counts = dict.fromkeys((TAKEN, *REASONS), 0)
-        self._steps: list[tuple[np.ndarray, np.ndarray, list[int]]] = []
+        self._steps: list[tuple[np.ndarray, ...]] = []
         self._routing = Routing()
 
     def begin(self, scheduled: Any, batch: list[str], known: Container[str]) -> None:
@@ -54,13 +66,13 @@ class Traffic:
             self._prompt_lens.pop(name, None)
             if request.num_computed_tokens + scheduled.num_scheduled_tokens[name] < length:
                 self._prompt_lens[name] = length
-            if canary.marked_dense(request):
-                self._dense_ids.add(request.req_id)
-            else:
-                self._dense_ids.discard(request.req_id)
-        if self._dense_ids or self._rows:
-            self._dense_ids = {name for name in self._dense_ids if name in known}
-            self._rows = [row for row, name in enumerate(batch) if name in self._dense_ids]
+            self._modes.pop(name, None)
+            if mode := canary.mode_of(request):
+                self._modes[name] = mode
+        if self._modes or any(self._rows.values()):
+            modes = self._modes = {k: mode for k, mode in self._modes.items() if k in known}
+            for mode in canary.MODES:
+                self._rows[mode] = [row for row, k in enumerate(batch) if modes.get(k) == mode]
         if self._prompt_lens or self._chunked:
             lengths = self._prompt_lens = {k: n for k, n in self._prompt_lens.items() if k in known}
             self._chunked = [(name, row) for row, name in enumerate(batch) if name in lengths]
@@ -77,34 +89,52 @@ class Traffic:
                 self._prompt_lens.pop(name, None)
         return _on(device, host) if host.any() else None
 
-    def dense(self, count: int, device: torch.device) -> tuple[np.ndarray, Tensor] | None:
-        """Bool `[count]` on the host and on the device, or None if no request asked."""
-        if not self._rows:
-            return None
-        if self._mask is None or self._mask[0] != (self._rows, count):
-            host = np.isin(np.arange(count), self._rows)
-            self._mask = (self._rows, count), host, _on(device, host)
-        return self._mask[1:]
+    def mask(self, host: np.ndarray, device: torch.device) -> Tensor:
+        if self._mask is None or self._mask[0] != host.tobytes():
+            self._mask = host.tobytes(), _on(device, host)
+        return self._mask[1]
 
-    def see(self, common: Any, routing: Routing) -> None:
-        """Counts the step once, however many builders see it. Dummy runs are no steps."""
-        if not self._unseen or common.seq_lens_cpu_upper_bound is None:
-            return
-        if len(self._steps) == FOLDED_STEPS or routing is not self._routing:
-            self._fold()
-        self._unseen, self._routing = 0, routing
-        starts = common.query_start_loc_cpu.numpy()[: common.num_reqs + 1]
-        lengths = common.seq_lens_cpu_upper_bound.numpy()[: common.num_reqs]
-        self._steps.append((starts[1:] - starts[:-1], lengths.copy(), self._rows))
+    def _naming(self, mode: str, count: int) -> np.ndarray:
+        named = np.zeros(count, bool)
+        if rows := self._rows[mode]:
+            named[[row for row in rows if row < count]] = True
+        return named
+
+    def share(self, common: Any, routing: Routing, lead: Lead | None, drafts: int) -> Share:
+        """Also counts the step, once however many builders ask. Dummy runs are no steps."""
+        count = common.num_reqs
+        asked = self._naming(canary.DENSE, count)
+        if common.seq_lens_cpu_upper_bound is None:
+            return Share(True, False, asked if asked.any() else None)
+        starts = common.query_start_loc_cpu.numpy()[: count + 1]
+        q_lens, kv_lens = starts[1:] - starts[:-1], common.seq_lens_cpu_upper_bound.numpy()[:count]
+        prefill, decode = route(q_lens, kv_lens, routing.limits)
+        ours, lost = prefill | decode, np.zeros(count, bool)
+        real = np.count_nonzero(q_lens | kv_lens)
+        if self._rows[canary.DENSE]:
+            prefill, decode, ours = prefill & ~asked, decode & ~asked, ours & ~asked
+        if lead and (wanted := np.count_nonzero(ours)):
+            lost = lead.loses(q_lens, kv_lens, prefill, decode, bool(wanted < real))
+            lost &= ~self._naming(canary.SPARSE, count)
+        if self._unseen:
+            if len(self._steps) == FOLDED_STEPS or routing is not self._routing:
+                self._fold()
+            self._unseen, self._routing = 0, routing
+            self._steps.append((q_lens, kv_lens.copy(), asked, lost))
+        taken, left = np.count_nonzero(ours ^ lost), asked | lost
+        # With drafts, the device may find a request shorter, or give it more of them.
+        is_sure = not (drafts and decode.any()) or (
+            drafts < routing.max_decode_rows
+            and kv_lens[decode].min() >= routing.min_decode_len + DRAFT_SLACK
+        )
+        return Share(bool(taken), bool(0 < taken == real and is_sure), left if left.any() else None)
 
     def _fold(self) -> None:
         if not self._steps:
             return
-        new, whole, rows = zip(*self._steps, strict=True)
+        q_lens, kv_lens, asked, lost = map(np.concatenate, zip(*self._steps, strict=True))
         self._steps.clear()
-        q_lens, kv_lens, routing = np.concatenate(new), np.concatenate(whole), self._routing
-        asked, firsts = np.zeros(len(q_lens), bool), accumulate(map(len, new), initial=0)
-        asked[[first + row for own, first in zip(rows, firsts, strict=False) for row in own]] = True
+        routing = self._routing
 
         def taken(q_lens: Any, kv_lens: Any) -> np.ndarray:
             return np.logical_or(*route(q_lens, kv_lens, routing.limits))
@@ -112,8 +142,9 @@ class Traffic:
         chunk = q_lens > routing.max_decode_rows
         cases = {
             ASKED: asked,
-            TAKEN: taken(q_lens, kv_lens),
-            SHORT_CONTEXT: taken(q_lens, LONGEST),
+            SMALL_BATCH: lost & ~chunk,
+            TAKEN: ~lost & taken(q_lens, kv_lens),
+            SHORT_CONTEXT: ~lost & taken(q_lens, LONGEST),
             SHORT_CHUNK: chunk & taken(LONGEST, LONGEST),
             NO_GAIN: True,
         }

@@ -19,18 +19,21 @@ from thresher.attention.call import Spec
 from thresher.attention.thresholds import Calibrated, Skipping
 from thresher.calibration.coverage import not_verified, setup_of
 from thresher.errors import ThresherError
+from thresher.gpu.switches import switched_graphs
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.memory import outside_pools
 from thresher.integrations.vllm.options import Options
-from thresher.integrations.vllm.serving import obstacles, padding
+from thresher.integrations.vllm.serving import obstacles, padding, racing
 from thresher.integrations.vllm.serving.layer import Layer, layer_index
 from thresher.integrations.vllm.serving.summary import summary
 from thresher.integrations.vllm.serving.traffic import Traffic
 from thresher.models.config import local_folder
 from thresher.paging import key_copy
+from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
+from thresher.policy.lead import Lead
 from thresher.policy.routing import Routing
-from thresher.policy.rule import MAX_DECODE_ROWS, SCREENED, DecodeScreen, Phase, Rule
+from thresher.policy.rule import BLOCK_ROWS, MAX_DECODE_ROWS, SCREENED, DecodeScreen, Phase, Rule
 from thresher.policy.workspace import engine_capacity
 
 logger = init_logger("vllm.thresher")
@@ -55,6 +58,7 @@ class Worker:
         self.layers: dict[str, Layer] = {}
         self.ours: dict[str, Layer] = {}  # those with no obstacle
         self.attentions: dict[object, SparseAttention] = {}  # by kind of layer, where any skips
+        self.leads: dict[object, Lead | None] = {}  # the same, None without a race
         self._siblings: dict[object, SparseAttention] = {}
         self._copy_bits = self._wanted_bits()  # 0 without a key copy
         self.no_copy: str | None = None  # why it keeps no key copy, though its rule has one
@@ -74,7 +78,19 @@ class Worker:
             if compat.writes_its_cache(vllm_worker.get_model()):
                 self._drop_copy("a model that writes its cache itself")
 
+        def profile(method: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+            self._survey()  # a race must not count in the peak that sizes the cache
+            self._race(vllm_worker.device)
+            return method(*args, **kwargs)
+
+        def capture(method: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+            with switched_graphs():
+                return method(*args, **kwargs)
+
         self._followed = True
+        if vllm_worker.device.type == "cuda":
+            wrap_function_wrapper(vllm_worker, "determine_available_memory", profile)
+            wrap_function_wrapper(vllm_worker.model_runner, "capture_model", capture)
         wrap_function_wrapper(vllm_worker, "load_model", load)
         compat.after_inputs(vllm_worker.model_runner, self.traffic.begin)
         compat.copy_with_pages(vllm_worker.model_runner, self._key_copies)
@@ -160,7 +176,7 @@ class Worker:
             return
         self._started, self.device = True, device
         self._survey()
-        self.use(self.policy)
+        outside_pools(device, self._allocate)
         if not self._followed:
             self.announce()
 
@@ -193,7 +209,7 @@ class Worker:
         break_even = backends.choose(spec).kind.break_even(spec)
         routing = Routing.for_decode(spec.rule, capacity.group, drafts)
         if spec.device.type == "cuda":
-            routing = Routing.for_engine(spec.rule, capacity.num_q_heads, capacity.group, drafts)
+            routing = Routing.for_engine(spec.rule, capacity.group, drafts)
             if spec.rule.team_heads(capacity.group, 1) > MAX_DECODE_ROWS:
                 break_even = break_even._replace(decode=1.0)
             elif spec.rule.splits_groups:
@@ -202,8 +218,23 @@ class Worker:
         routing = routing.where_it_pays(policy, break_even, self.config.model_config.max_model_len)
         return layer.rest_type.narrowed(routing, drafts)
 
+    def _races(self, layer: Layer) -> bool:
+        return self.options.race and layer.rest_type.is_raced
+
+    def _race(self, device: torch.device) -> None:
+        """ModelOpt's files promise decisions and not a speed, so they are not raced."""
+        self.leads.clear()
+        if device.type != "cuda" or not isinstance(policy := self.policy, Calibration):
+            return
+        for kind, layer in {layer.kind: layer for layer in self.ours.values()}.items():
+            spec = self.spec(layer, device, policy.rule)
+            if self._races(layer) and (routing := self._routing_for(layer, spec, policy)).phases():
+                self.leads[kind] = racing.lead(spec, routing, policy)
+        torch.cuda.empty_cache()
+
     def use(self, policy: Policy | None) -> None:
         self.policy = policy
+        self._race(self.device)
         self._siblings.clear()
         self.attentions.clear()
         outside_pools(self.device, self._allocate)
@@ -223,6 +254,9 @@ class Worker:
             spec = self.spec(layers[0], self.device, self.policy.rule)
             if not (routing := self._routing_for(layers[0], spec, self.policy)).phases():
                 continue
+            # A routing that takes every chunk, as on a CPU, stays so.
+            if not self.leads.setdefault(kind, None) and routing.min_prefill_rows >= BLOCK_ROWS:
+                routing = routing.unraced(spec.capacity.num_q_heads)
             heads = self.heads_of(layers[0])
             thresholds = Calibrated(self.policy, heads, max_len, self.device, names)
             self.attentions[kind] = SparseAttention.from_spec(spec, routing, thresholds)

@@ -1,0 +1,104 @@
+"""Where our kernels are faster than an engine's dense one, as found by a race between the two."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from thresher.policy.routing import NEVER, Routing
+from thresher.policy.rule import TILE_KEYS, Phase
+
+MARGIN = 1.05
+"""Our time counts so many times, since real lists are less even than a race's."""
+
+MOST_REQUESTS, LONGEST_RACE = 64, 1 << 17
+"""Larger batches and longer requests are taken to fare as these do."""
+
+Shortest = list[tuple[int, int]]
+"""Rising sizes, each with the shortest length at which we are faster, or NEVER. A size is a chunk's
+new tokens in prefill, and the number of requests in decode."""
+
+Times = Callable[[Phase, int, int], tuple[float, float]]
+"""Our time and the dense kernel's, for a size and a length."""
+
+
+def _doubling(first: int, last: int) -> list[int]:
+    return [*(first << n for n in range(((last - 1) // first).bit_length())), last]
+
+
+def _shortest(
+    sizes: Sequence[int], lengths: Sequence[int], gain: Callable[[int, int], float | None]
+) -> Shortest:
+    """Gains grow with size and with length, so each size starts where the one before it lost.
+    `gain` is None for a race that is too large to run."""
+    found, best, left = [], NEVER, list(lengths)
+    for size in sizes:
+        won = None
+        while left:
+            if (own := gain(size, left[-1])) is None and left[1:]:
+                left.pop()
+            elif own is not None and own > 0:
+                best = left.pop()
+                won = best, own
+            else:
+                if won and own is not None:
+                    best = round(float(np.interp(0, (own, won[1]), (left[-1], won[0]))))
+                break
+        found.append((size, best))
+    return found
+
+
+@dataclass(frozen=True)
+class Lead:
+    prefill: Shortest
+    decode: Shortest  # where the dense kernel is then spared its launch
+    decode_beside: Shortest  # where it runs anyway, for other requests
+
+    @classmethod
+    def find(
+        cls, times: Times, routing: Routing, limits: tuple[int, int, int], most_keys: int
+    ) -> Self:
+        """Within `routing`, and the engine's most requests, new tokens and length. No race has over
+        `most_keys` keys."""
+        (requests, tokens, longest), times = limits, cache(times)
+
+        def table(phase: Phase, sizes: list[int], beside: bool = False) -> Shortest:
+            def gain(size: int, length: int) -> float | None:
+                if length * (size if phase is Phase.DECODE else 1) > most_keys:
+                    return None
+                ours, dense = times(phase, size, length)
+                return dense - MARGIN * ours - (times(phase, 1, TILE_KEYS)[1] if beside else 0)
+
+            first = routing.min_length(phase)
+            lengths = _doubling(first, max(first, min(longest, LONGEST_RACE)))
+            return _shortest(sizes, lengths if phase in routing.phases() else [], gain)
+
+        rows = routing.min_prefill_rows
+        batches = _doubling(1, min(requests, MOST_REQUESTS))
+        return cls(
+            table(Phase.PREFILL, _doubling(rows, max(rows, tokens))),
+            table(Phase.DECODE, batches),
+            table(Phase.DECODE, batches, beside=True),
+        )
+
+    @cached_property
+    def _logarithms(self) -> list[Any]:
+        return [np.log(table).T for table in (self.prefill, self.decode, self.decode_beside)]
+
+    def loses(self, q_lens: Any, kv_lens: Any, prefill: Any, decode: Any, others: bool) -> Any:
+        """Of a step's requests that are ours in either phase, those that the dense kernel should
+        take. `others` is whether it has any already. Decode's go together."""
+
+        def reaches(table: int, size: Any, length: Any) -> Any:
+            return length + 0.5 >= np.exp(np.interp(np.log(size), *self._logarithms[table]))
+
+        lost = np.zeros_like(prefill)
+        if prefill.any():
+            lost[prefill] = ~reaches(0, q_lens[prefill], kv_lens[prefill])
+        if count := np.count_nonzero(decode):
+            beside = others or lost.any()
+            if not reaches(2 if beside else 1, count, kv_lens.sum(where=decode) / count):
+                lost |= decode
+        return lost

@@ -1,0 +1,72 @@
+"""The data that kernels race on, and graphs that leave work out."""
+
+import time
+
+import pytest
+import torch
+from attention_cases import DEVICE
+
+from thresher.attention.call import Spec, Step
+from thresher.attention.race import Race
+from thresher.attention.softmax import Softmax
+from thresher.attention.stats import TileStats
+from thresher.gpu.switches import Switch, switched_graphs
+from thresher.policy.routing import Routing
+from thresher.policy.rule import SAMPLED, SCREENED, Phase
+from thresher.policy.workspace import Capacity
+
+
+def race_of(rule, fp8=False, rival=None):
+    kv_dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16
+    device = torch.empty(0, device=DEVICE).device
+    spec = Spec(Capacity(4, 2, 64, 4, 1024, 8192), rule, device, torch.bfloat16, kv_dtype)
+    return Race(spec, Routing(2), lambda phase, length: 0.8, rival)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("rule", [SAMPLED, SCREENED], ids=lambda rule: rule.name)
+@pytest.mark.parametrize(("phase", "size"), [(Phase.PREFILL, 1024), (Phase.DECODE, 3)])
+def test_a_race_skips_the_share_that_was_calibrated(rule, fp8, phase, size):
+    """Less the keys that are always kept."""
+    race, stats = race_of(rule, fp8), TileStats()
+    q, kv, batch = race.problem(phase, size, 8001)
+    race.ours.plan_step(Step(batch, (phase,), 8001))
+    race.ours.attend(0, q, kv, out := torch.empty_like(q), Softmax(0.125), stats)
+    assert 0.63 < stats.sparsity_of(phase) < 0.85
+    assert out.isfinite().all()
+
+
+def test_each_side_of_a_race_gets_its_own_time():
+    def times(rival):
+        return race_of(SAMPLED, rival=lambda *_: rival).times(Phase.PREFILL, 128, 128)
+
+    ours, idle = times(lambda: None)
+    assert idle < ours
+    assert times(lambda: time.sleep(0.05))[1] >= 50
+
+
+def test_work_that_is_switched_off_is_not_run():
+    switch, done = Switch(), []
+    for switch.on in True, False, True:
+        switch.run(done.append, switch.on)
+    assert done == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("switched", [True, False])
+def test_a_replay_leaves_out_what_is_off_and_other_graphs_run_all(switched):
+    x, (double, add) = torch.zeros(1, device="cuda"), (Switch(), Switch())
+    add.on = False
+    with switched_graphs():
+        ours = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph := ours if switched else torch.cuda.CUDAGraph()):
+        x.fill_(1)
+        for _ in range(2):
+            double.run(x.mul_, 2)
+            add.run(lambda: x.add_(10).add_(100))
+            x.add_(1)
+    results = []
+    for double.on, add.on in (True, False), (False, True), (False, False), (True, True):
+        graph.replay()
+        results.append(x.clone())
+    assert torch.cat(results).tolist() == ([7, 223, 3, 337] if switched else [337] * 4)

@@ -1,0 +1,59 @@
+"""The search for where our kernels win, against times with a known crossing."""
+
+import json
+import random
+from dataclasses import asdict
+
+import pytest
+
+from thresher.policy.lead import MARGIN, Lead
+from thresher.policy.routing import NEVER, Routing
+from thresher.policy.rule import TILE_KEYS, Phase
+from thresher.validation import convert
+
+ROUTING, LIMITS = Routing(1, 256, 3072, 3072), (257, 8192, 65536)
+
+
+def linear(fixed, dense_fixed, kept, asked=None):
+    def times(phase, size, length):
+        if asked is not None:
+            asked.append((phase, size, length))
+        work = size * length / (256 if phase is Phase.PREFILL else 1)
+        return (fixed + kept * work) / MARGIN, dense_fixed + work
+
+    return times
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_step_that_is_taken_is_slower_and_the_crossing_is_found(seed):
+    rng, asked = random.Random(seed), []
+    fixed, dense_fixed, kept = rng.uniform(1e4, 1e5), rng.uniform(0, 1e4), rng.uniform(0.1, 0.8)
+    lead = Lead.find(linear(fixed, dense_fixed, kept, asked), ROUTING, LIMITS, 1 << 30)
+    for table, unit, lost in (
+        (lead.prefill, 256, fixed - dense_fixed),
+        (lead.decode, 1, fixed - dense_fixed),
+        (lead.decode_beside, 1, fixed + TILE_KEYS),
+    ):
+        for size, length in table:
+            crossing = max(lost / (1 - kept) * unit / size, 3072)
+            assert length == NEVER if crossing > 65536 else crossing - 1 <= length <= 2 * crossing
+    assert len(asked) == len(set(asked)) < 45
+    assert convert(json.loads(json.dumps(asdict(lead))), Lead) == lead
+
+
+def test_kernels_that_never_win_and_a_phase_that_is_not_routed_get_nothing():
+    lead = Lead.find(linear(1, 0, 1.1), ROUTING, LIMITS, 1 << 30)
+    assert {length for _, length in lead.prefill + lead.decode} == {NEVER}
+    asked = []
+    lead = Lead.find(linear(0, 0, 0.1, asked), Routing(1, 256, 3072, NEVER), LIMITS, 1 << 30)
+    assert {length for _, length in lead.decode} == {NEVER}
+    assert lead.prefill == [(256 << n, 3072) for n in range(6)]
+    assert {phase for phase, _, _ in asked} == {Phase.PREFILL}
+
+
+def test_no_race_passes_its_memory():
+    asked = []
+    lead = Lead.find(linear(1e5, 0, 0.5, asked), ROUTING, LIMITS, 1 << 18)
+    assert max(size * n for phase, size, n in asked if phase is Phase.DECODE) <= 1 << 18
+    assert dict(lead.decode)[2] == NEVER
+    assert dict(lead.decode)[4] == 50000
