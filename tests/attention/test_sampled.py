@@ -49,7 +49,7 @@ def test_light_keys_that_hold_half_the_mass_still_count(q_len):
     (q, k, v), first = problem.tensors[:3], problem.batch.page_table[0, 0]
     q.zero_()[..., 0], k[..., 0], v[:] = 1, 0, 1
     k[first, 0, :, 0], v[first, 0] = torch.tensor(8192.0).log(), 0
-    threshold = 8 / 8192
+    threshold = 8 / 8192 ** (SAMPLED.prefill_power if q_len > 1 else 1)
     out = thresher.paged_attention(*problem.tensors, 1.0, threshold, "sampled", stats)
     dropped = thresher.paged_attention(*problem.tensors, 1.0, 0.01)
     assert stats.sparsity > 0.6

@@ -115,7 +115,8 @@ def test_on_a_gpu_only_replays_are_timed(monkeypatch):
         state.captures += state.surrounded
         made.replay = lambda: work(2)
 
-    fakes = {"Event": Event, "graph": graph, "CUDAGraph": SimpleNamespace, "_sleep": work}
+    fakes = {"Event": Event, "graph": graph, "_sleep": work}
+    monkeypatch.setattr("thresher.gpu.graphs.SwitchedGraph", SimpleNamespace)
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     assert replay_ms(lambda: work(5), torch.device("cuda"), capturing) == 2

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,10 @@ def test_version_2_opens_whole():
     path = VERSION_1.with_name("version-2.json")
     document, policy = json.loads(path.read_text()), checkpoint.load(path)
     assert policy.to_json() | {"producer": document["producer"]} == document
-    assert policy.rule == SAMPLED.with_settings(decode_screen="int2")
+    assert policy.rule == replace(SAMPLED.with_settings(decode_screen="int2"), prefill_power=1.0)
+    newer = replace(policy, rule=SAMPLED).to_json()
+    assert newer["rule"]["prefill_power"] == 0.8
+    assert type(policy).from_json(newer).rule == SAMPLED
     table = policy.table(Phase.PREFILL, 1, "", 4096)
     assert np.log2(table[7]) == pytest.approx([-3, -5, -8, -10.5])
 

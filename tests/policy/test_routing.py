@@ -11,7 +11,7 @@ def test_requests_are_taken_only_where_skipping_pays(calibration_file):
     policy = checkpoint.load(calibration_file)
 
     def choose(prefill=0.15, decode=0.15, heads=32, drafts=0, max_len=4096):
-        routing = Routing.for_engine(SCREENED, heads, 4, drafts)
+        routing = Routing.for_engine(SCREENED, 4, drafts).unraced(heads)
         return routing.where_it_pays(policy, BreakEven(prefill, decode), max_len)
 
     assert choose().min_prefill_len == 768

@@ -57,6 +57,7 @@ class Run:
     team_heads: int = 1  # the query heads that share a list
     copied_k: Tensor | None = None  # as the key copy gives them back
     copy_bits: int = 0
+    power: float = 1.0  # of a voter's share in a score
 
     def queries(self, q: Tensor, stride: int = 1) -> tuple[Tensor, Tensor]:
         """Every `stride`th query, `[num_q_heads, items, rows, head_dim]`, and their positions."""
@@ -108,7 +109,7 @@ def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
             rows = min(BLOCK_ROWS, q_len - row)
             is_last = q_len - row < (1 if continues else 2) * BLOCK_ROWS
             block = WorkItem(request, token + row, rows, start + row, skips, stride, is_last)
-            yield Run(phase, [block], k, v, *where)
+            yield Run(phase, [block], k, v, *where, power=rule.prefill_power)
     team_heads = rule.team_heads(call.group, routing.max_decode_rows)
     for items in decodes.values():
         pages = batch.page_table[items[0].request.number]

@@ -37,6 +37,7 @@ def mean_aim(row: Quality) -> float:
 def _settings(rule: Rule) -> dict[str, object]:
     optional = {"decode_screen": rule.decode_screen.value} if rule.copies_keys else {}
     sampling = {"decode_keys": rule.decode_keys, "prefill_floor": rule.prefill_floor}
+    sampling |= {"prefill_power": rule.prefill_power} if rule.prefill_power != 1 else {}
     return {
         "name": rule.name,
         "block_rows": sizes.BLOCK_ROWS,
@@ -50,8 +51,9 @@ def _settings(rule: Rule) -> dict[str, object]:
 
 def _rule_of(settings: dict[str, Any]) -> Rule:
     for rule in RULES.values():
-        for stride, screen in product(rule.strides, rule.screens):
-            if _settings(chosen := rule.with_settings(stride, screen)) == settings:
+        for stride, screen, power in product(rule.strides, rule.screens, (rule.prefill_power, 1.0)):
+            chosen = replace(rule.with_settings(stride, screen), prefill_power=power)
+            if _settings(chosen) == settings:
                 return chosen
     raise ThresherError(f"this Thresher has no kernels for the rule {settings}")
 

@@ -86,6 +86,7 @@ class Rule:
     decode_keys: int = TILE_KEYS
     prefill_floor: float = 1.0  # the least probability that a light entry is kept with; 1 drops all
     decode_floor: float = 1.0
+    prefill_power: float = 1.0  # of a voter's share in a score
     decode_error_share: float = 1.0  # the error that calibration allows decode, over prefill's
     clusters: bool = False  # whether voters are the means of a block's clusters, not its queries
     span: int = 1  # entries that are decided and counted as one tile
@@ -170,6 +171,7 @@ SAMPLED = Rule(
     decode_keys=1,
     prefill_floor=1 / 16,
     decode_floor=0.0,
+    prefill_power=0.8,  # a cluster's mean understates what single queries give to light keys
     decode_error_share=0.25,  # its screen costs more than its keys, so precision is cheap
     clusters=True,
     splits_groups=True,

@@ -44,21 +44,22 @@ def _rounded(q: Tensor, bits: int) -> Tensor:
     return key_copy.from_codes_basis(own, bits, q.shape[-1])
 
 
-def _shares(logits: Tensor, always: Tensor, softmax: Softmax) -> Tensor:
+def _log_shares(logits: Tensor, always: Tensor, softmax: Softmax) -> Tensor:
     """Of `[heads, items, rows, keys]`; `always` is `[items, keys]`."""
     seeds = logits.masked_fill(~always[:, None], -torch.inf).logsumexp(-1, keepdim=True)
     if softmax.sinks is not None:
         seeds = seeds.logaddexp(softmax.sinks[:, None, None, None])
-    return logits.sub_(seeds).exp_()
+    return logits.sub_(seeds)
 
 
 def _prefill_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
-    """Each key's mean share over the block's queries, for which the voters stand."""
+    """A power of each key's share, as a mean over the queries for which the voters stand."""
     (block,), queries = run.items, run.queries(q)[0][:, 0]
     voters, sizes = voters_of(queries, BLOCK_ROWS // block.stride, q.dtype)
     last = torch.full((1, voters.shape[1]), block.end - 1, device=q.device)
     logits = run.logits(voters[:, None], last, softmax)
-    shares, sizes = _shares(logits, always, softmax), sizes[:, None, :, None]
+    shares = _log_shares(logits, always, softmax).mul_(run.power).exp_()
+    sizes = sizes[:, None, :, None]
     return shares.mul_(sizes).masked_fill_(sizes == 0, 0.0).sum(2).bfloat16().float()
 
 
@@ -66,7 +67,8 @@ def _decode_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Ten
     """Each key's share, as a root mean square over the rows of its team, which all get it."""
     queries, positions = run.queries(q)
     queries = queries if run.copied_k is None else _rounded(queries, run.copy_bits)
-    shares = _shares(run.logits(queries, positions, softmax, run.copied_k), always, softmax)
+    logits = run.logits(queries, positions, softmax, run.copied_k)
+    shares = _log_shares(logits, always, softmax).exp_()
     by_team = shares.square_().mean(2).unflatten(0, (-1, run.team_heads)).mean(1).sqrt()
     return by_team.repeat_interleave(run.team_heads, 0)
 

@@ -71,10 +71,11 @@ def screen_screened(call: Call, space: Workspace, part: Pass) -> list[Launch]:
 
 def screen_sampled(call: Call, space: Workspace, part: Pass) -> list[Launch]:
     arguments = params(call, space, **_blocks_of(call, part))
+    power = space.sizes.rule.prefill_power
     return [
         _kernel(builds.cluster, call, space).launch(part.blocks * call.num_q_heads, arguments),
         sampled.seed(call, space, part),
-        _launch(builds.sampled_screen, call, space, first_block=part.first_block),
+        _launch(builds.sampled_screen, call, space, first_block=part.first_block, power=power),
     ]
 
 

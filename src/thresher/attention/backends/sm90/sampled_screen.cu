@@ -1,5 +1,5 @@
 // Prefill's screen under the `sampled` rule: scores[block, head, key] is the sum of
-// exp2(logit - seed) over the block's voters.
+// exp2(power * logit - seed) over the block's voters.
 //
 // A unit is the voters of one (block, head). Each computing warp of a persistent CTA keeps 16
 // voters in registers. A CTA's units share a KV head and a request, so one more warp streams a
@@ -25,6 +25,7 @@ struct Params {
   i64 table_stride;
   int first_block, max_blocks, num_q_heads, group, page_size, max_entries, k_scale_stride;
   float scale, cap;  // to base-2 logits: dot * scale, or tanh(dot * scale) * cap
+  float power;
 };
 
 struct Control {
@@ -98,6 +99,7 @@ DEVICE void score_keys(const Params& p, Control& control, u32 buffers, u32 turn,
     const i64 voter = (i64)unit.line * VOTERS + lane % UNIT_LANES / 4 * 2 + which;
     scale[which] = p.scale * load_voter(p.voters + voter * HEAD_DIM, unit.end_tile, q + which);
     if (FP8) scale[which] *= p.k_scale[kv_head * p.k_scale_stride];
+    if (!SOFTCAP) scale[which] *= p.power;
     shift[which] = unit.end_tile ? -p.voter_seeds[voter] : 0.f;
   }
   u32* line = (u32*)(p.scores + (i64)unit.line * p.max_entries) + lane % UNIT_LANES;
@@ -111,7 +113,7 @@ DEVICE void score_keys(const Params& p, Control& control, u32 buffers, u32 turn,
       if (half) control.k.release(turn);
       FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2; ++i) {
         const float dot = SOFTCAP ? tanh_fast(dots[i] * scale[i / 2 % 2]) : dots[i];
-        dots[i] = exp2_fast(fmaf(dot, SOFTCAP ? p.cap : scale[i / 2 % 2], shift[i / 2 % 2]));
+        dots[i] = exp2_fast(fmaf(dot, SOFTCAP ? p.cap * p.power : scale[i / 2 % 2], shift[i / 2 % 2]));
       }
       u32 pairs[TILE_KEYS / 8];
       FOR_UNROLLED (int i = 0; i < TILE_KEYS / 8; ++i)

@@ -109,6 +109,7 @@ def _seed_voters(
     scores: tl.tensor,
     next_item: tl.tensor,
     first_block: tl.tensor,
+    power: tl.tensor,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -148,7 +149,9 @@ def _seed_voters(
         tile_k = load_tile(k, k_strides, pages, kv_head, keys, end, PAGE_SIZE, HEAD_DIM)
         logits = to_logits(tl.dot(own, tile_k.to(own.dtype).T), scale, cap)
         seeds = add_to_seed(seeds, tl.where(keys[None, :] < end, logits, -INF))
-    tl.atomic_add(voter_seeds + slots, seeds, real, sem="relaxed")  # each slot has one writer
+    tl.atomic_add(
+        voter_seeds + slots, power * seeds, real, sem="relaxed"
+    )  # each slot has one writer
 
 
 @triton.jit(do_not_specialize=LENGTH_ARGUMENTS, do_not_specialize_on_alignment=["page_table"])
@@ -172,6 +175,7 @@ def _screen_sampled(
     scores: tl.tensor,
     first_block: tl.tensor,
     max_blocks: tl.tensor,
+    power: tl.tensor,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -201,9 +205,8 @@ def _screen_sampled(
     for tile in range(first_tile, end_tile):
         keys = tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
         tile_k = load_tile(k, k_strides, pages, kv_head, keys, None, PAGE_SIZE, HEAD_DIM)
-        shares = tl.exp2(
-            to_logits(tl.dot(own, tile_k.to(own.dtype).T), scale, cap) - seeds[:, None]
-        )
+        logits = to_logits(tl.dot(own, tile_k.to(own.dtype).T), scale, cap)
+        shares = tl.exp2(power * logits - seeds[:, None])
         summed = tl.sum(tl.reshape(shares, [UNITS, VOTERS, TILE_KEYS]), 1)
         tl.store(targets + tile * TILE_KEYS, summed, (tile < ends)[:, None])
 
@@ -232,7 +235,8 @@ def cluster(call: Call, space: Workspace, part: Pass) -> Launch:
 
 
 def seed(call: Call, space: Workspace, part: Pass) -> Launch:
-    """Adds to each seed log2 of the voter's mass on the keys always kept, and scores those keys.
+    """Adds to each seed the rule's power times log2 of the voter's mass on the keys always kept,
+    and scores those keys.
 
     Also rewinds `next_item` for the screen that follows.
     """
@@ -244,6 +248,7 @@ def seed(call: Call, space: Workspace, part: Pass) -> Launch:
         sinks=call.softmax.sinks,
         scores=space.scores,
         next_item=space.next_item,
+        power=space.sizes.rule.prefill_power,
         HEADS=SEED_HEADS,
         num_stages=SEED_STAGES if call.head_dim < 256 else 1,
     )
@@ -261,6 +266,7 @@ def screen(call: Call, space: Workspace, part: Pass) -> list[Launch]:
         probes=space.probes,
         scores=space.scores,
         max_blocks=space.sizes.pass_blocks,
+        power=space.sizes.rule.prefill_power,
         UNITS=units,
         SEGMENT=SEGMENT_TILES,
         num_stages=2,
