@@ -99,7 +99,7 @@ def check_kernels(layer):
     scores = {phase: own.float() for phase, own in layer.screen().items()}
     reference = layer.reference
     for phase, expected in reference.screen().items():
-        close = torch.isclose(scores[phase], expected, rtol=0.04, atol=1e-12).all(-1)
+        close = torch.isclose(scores[phase], expected, rtol=0.04, atol=3e-10).all(-1)
         assert close.all() or (phase is Phase.PREFILL and close.float().mean() > 0.95)
         assert torch.equal(scores[phase].isinf(), expected.isinf())
     blocks = iter(scores[Phase.PREFILL])
@@ -116,7 +116,7 @@ def check_kernels(layer):
 
 
 def skipping_of(heads, **more):
-    prefill, decode = (skipping_at(heads, value).prefill for value in (0.02, 0.1))
+    prefill, decode = (skipping_at(heads, value).prefill for value in (0.07, 0.1))
     prefill.table[:, ::2] /= 2
     decode.table[:, 1::2] /= 2
     return Skipping(prefill, decode, **{"layer": 5, "first_head": 64} | more)

@@ -36,7 +36,7 @@ def test_sampling_stays_near_dense_attention(head_dim, heads, rows, screen, fp8)
     rule, stats = SAMPLED.with_settings(decode_screen=screen), TileStats()
     problem = replace(problem, kv=with_key_copy(problem.kv, rule.decode_screen.bits))
     dense, sparse = (
-        Layer(problem, "sm90", rule, threshold, routing=Routing(rows)) for threshold in (0.0, 0.01)
+        Layer(problem, "sm90", rule, threshold, routing=Routing(rows)) for threshold in (0.0, 0.03)
     )
     expected = dense.attend(torch.empty_like(problem.q))
     out = sparse.attend(torch.empty_like(problem.q), stats)

@@ -131,7 +131,6 @@ def sampled_decode(variant: Variant) -> Build:
     """A warp's buffers hold its stages, and in the end its result."""
     head_dim, halves = variant.head_dim, cdiv(variant.team_heads * variant.max_rows, 8)
     own = SAMPLED_DECODE[head_dim, halves] | _teams(variant) | {"COPY_BITS": variant.copy_bits}
-    own = {"PACKS": 1, "LATE": 1, "PREFETCH": 1, "STREAM_ONLY": 0} | own
     own["COPY_STAGES"] = own["COPY_STAGES"] * 4 // variant.copy_bits
     stages_bytes = own["COPY_STAGES"] * TILE_KEYS * key_copy_bytes(head_dim, variant.copy_bits)
     own["WARP_BYTES"] = max(stages_bytes, 8 * halves * (head_dim + PARTIAL_TAIL) * 4)

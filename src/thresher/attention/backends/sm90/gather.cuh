@@ -39,19 +39,6 @@ DEVICE const Stored* value_at(const Params& p, int page, int row, int kv_head) {
   return p.v + page * p.v_page_stride + row * p.v_row_stride + kv_head * p.v_head_stride;
 }
 
-// Starts to bring a key and its value into L2.
-DEVICE void prefetch(const Params& p, int page, int row, int kv_head) {
-  const Stored* sources[] = {key_at(p, page, row, kv_head), value_at(p, page, row, kv_head)};
-  FOR_UNROLLED (const Stored* source : sources)
-#if PREFETCH <= 1
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source),
-                 "n"(HEAD_DIM * sizeof(Stored)));
-#else
-    FOR_UNROLLED (int i = 0; i < HEAD_DIM; i += PREFETCH / sizeof(Stored))
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(source + i));
-#endif
-}
-
 // For the softmax a thread has row lane / 4, and with HALVES = 2 the one 8 further on. The output
 // is transposed, so that 8 rows take half the registers of 16.
 struct Gatherer {

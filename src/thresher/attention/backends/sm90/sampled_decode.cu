@@ -14,7 +14,7 @@ constexpr int GROWTH = COPY_BITS == 2 ? HEAD_DIM : 1;  // of dots, by the rotati
 constexpr int COLUMNS = 2 * HALVES;
 // Four rows fill half a product's columns. They are then there twice, and the halves of a quad
 // share out the boxes.
-constexpr int TWINS = TEAM_ROWS <= 4 && PACKS ? 2 : 1, BOX_LANES = 4 / TWINS;
+constexpr int TWINS = TEAM_ROWS <= 4 ? 2 : 1, BOX_LANES = 4 / TWINS;
 // As the bits of a float, FLOAT_ZERO + i is ZERO_VALUE + i.
 constexpr int FLOAT_ZERO = 0x4b400000;
 constexpr float ZERO_VALUE = 0x1.8p23f;
@@ -318,34 +318,21 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
   float seeds[COLUMNS];
   merge_seeds(p, split, team, control, seeds);
 
-  // Keys that are drawn travel to L2 while the next tile is scored. The last turn only empties the
-  // queue, so that `attend` is compiled once.
+  // The last turn only empties the queue, so that `attend` is compiled once.
   FOR_ROLLED (int tile = 1 + own;; tile += stride) {
     const bool done = tile >= local;
-    const u32 first = tile * TILE_KEYS + Screen::own_box() * BOX + lane / 4;
-    float2 scores;
-    int page;
     if (done) queue.pad();
-    if (!LATE) queue.drain(p, pages, kv_head_of(team), rows);
-    if (!done) {
-      page = __ldg(pages + first / page_size_of(p));
-      if (STREAM_ONLY)
-        scores = {*(const float*)stream.wait() * 1e-38f * 1e-38f, 0.f};
-      else
-        scores = screen.scores(p, stream.wait(), seeds);
-      stream.advance();
-    }
-    if (LATE) queue.drain(p, pages, kv_head_of(team), rows);
+    queue.drain(p, pages, kv_head_of(team), rows);
     if (done) break;
+    const int first = tile * TILE_KEYS + Screen::own_box() * BOX + lane / 4;
+    const float2 scores = screen.scores(p, stream.wait(), seeds);
+    stream.advance();
     FOR_UNROLLED (int half = 0; half < 2; ++half) {
       const int key = first + 8 * half;
       const float score = half ? scores.y : scores.x;
       const bool keeps = score >= threshold * draw(salt, key);
       Pick* place = queue.push(keeps);
-      if (keeps) {
-        if (PREFETCH) prefetch(p, page, key % page_size_of(p), kv_head_of(team));
-        *place = {key, fmaxf(log2_fast(threshold) - log2_fast(score), 0.f)};
-      }
+      if (keeps) *place = {key, fmaxf(log2_fast(threshold) - log2_fast(score), 0.f)};
       if (p.scores) report(p, split, first_head, key, score);
     }
   }
