@@ -113,7 +113,8 @@ DEVICE void score_keys(const Params& p, Control& control, u32 buffers, u32 turn,
       if (half) control.k.release(turn);
       FOR_UNROLLED (int i = 0; i < TILE_KEYS / 2; ++i) {
         const float dot = SOFTCAP ? tanh_fast(dots[i] * scale[i / 2 % 2]) : dots[i];
-        dots[i] = exp2_fast(fmaf(dot, SOFTCAP ? p.cap * p.power : scale[i / 2 % 2], shift[i / 2 % 2]));
+        dots[i] =
+            exp2_fast(fmaf(dot, SOFTCAP ? p.cap * p.power : scale[i / 2 % 2], shift[i / 2 % 2]));
       }
       u32 pairs[TILE_KEYS / 8];
       FOR_UNROLLED (int i = 0; i < TILE_KEYS / 8; ++i)
