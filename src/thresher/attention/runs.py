@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from thresher.attention.call import Call
 from thresher.attention.softmax import Softmax
 from thresher.attention.thresholds import SKIP_NOTHING
+from thresher.integers import round_up
 from thresher.paging import key_copy
 from thresher.paging.batch import Request
 from thresher.policy.routing import Routing
@@ -46,7 +47,8 @@ class WorkItem:
 
 @dataclass(frozen=True)
 class Run:
-    """Work items of equal height over the same keys, float32 `[num_kv_heads, keys, head_dim]`."""
+    """Work items of equal height over the same keys, float32 `[num_kv_heads, keys, head_dim]`.
+    Zeros fill the last tile."""
 
     phase: Phase
     items: list[WorkItem]
@@ -69,9 +71,9 @@ class Run:
         self, q: Tensor, positions: Tensor, softmax: Softmax, k: Tensor | None = None
     ) -> Tensor:
         """Causal logits of `queries`, `[num_q_heads, items, rows, keys]`, in whole tiles."""
-        end, k = max(item.end for item in self.items), self.k if k is None else k
-        logits = softmax.logits(q.reshape(len(k), -1, q.shape[-1]), k[:, :end])
-        logits = pad(logits.view(*q.shape[:-1], end), (0, -end % TILE_KEYS))
+        end = round_up(max(item.end for item in self.items), TILE_KEYS)
+        k = (self.k if k is None else k)[:, :end]
+        logits = softmax.logits(q.reshape(len(k), -1, q.shape[-1]), k).view(*q.shape[:-1], end)
         start = min(item.position for item in self.items)
         keys = torch.arange(start, logits.shape[-1], device=q.device)
         logits[..., start:].masked_fill_(keys > positions[..., None], -torch.inf)
@@ -84,6 +86,10 @@ class Run:
         starts, ends = firsts.new_tensor([(i.position, i.end) for i in self.items]).T[..., None]
         tiles, seen = firsts // TILE_KEYS, firsts < ends
         return seen, seen & ((tiles == 0) | (tiles >= (starts - LOCAL_KEYS) // TILE_KEYS))
+
+
+def _whole_tiles(keys: Tensor) -> Tensor:
+    return pad(keys, (0, 0, 0, -keys.shape[1] % TILE_KEYS))
 
 
 def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
@@ -102,7 +108,7 @@ def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
             key = (q_len, *batch.page_table[number].tolist())
             decodes.setdefault(key, []).append(WorkItem(request, token, q_len, start, skips))
             continue
-        k, v = kv.gather(batch.page_table[number], kv_len)
+        k, v = map(_whole_tiles, kv.gather(batch.page_table[number], kv_len))
         continues = step.continues is not None and bool(step.continues[number])
         for row in range(0, q_len, BLOCK_ROWS):
             stride = rule.query_stride if q_len - row > tail_blocks * BLOCK_ROWS else 1
@@ -110,15 +116,15 @@ def runs(call: Call, routing: Routing, rule: Rule) -> Iterator[Run]:
             is_last = q_len - row < (1 if continues else 2) * BLOCK_ROWS
             block = WorkItem(request, token + row, rows, start + row, skips, stride, is_last)
             yield Run(phase, [block], k, v, *where, power=rule.prefill_power)
-    team_heads = rule.team_heads(call.group, routing.max_decode_rows)
+    # ModelOpt decides for each head by itself.
+    team_heads = 1 if rule.from_modelopt else rule.team_heads(call.group, routing.max_decode_rows)
     for items in decodes.values():
         pages = batch.page_table[items[0].request.number]
         length = max(item.end for item in items)
-        k, v = kv.gather(pages, length)
-        copy = kv.key_copy
-        copied = (
-            None if copy is None else key_copy.read(copy, call.head_dim, *kv.places(pages, length))
-        )
+        (k, v), copied = map(_whole_tiles, kv.gather(pages, length)), None
+        if kv.key_copy is not None:
+            places = kv.places(pages, length)
+            copied = _whole_tiles(key_copy.read(kv.key_copy, call.head_dim, *places))
         for first in range(0, len(items), BLOCK_ROWS):
             own = items[first : first + BLOCK_ROWS]
             yield Run(Phase.DECODE, own, k, v, *where, team_heads, copied, kv.copy_bits)

@@ -22,7 +22,7 @@ class Reference(Protocol):
     def select(self, scores: Tensor, thresholds: Tensor, run: Run) -> Tensor:
         """How many times each entry counts, as `scores`: 0 or false if it is not listed.
 
-        `thresholds` are `[items, num_q_heads, 1]`.
+        `thresholds` are `[items, num_q_heads, 1]`. The heads of a team must get the same.
         """
 
 

@@ -46,7 +46,9 @@ def _rounded(q: Tensor, bits: int) -> Tensor:
 
 def _log_shares(logits: Tensor, always: Tensor, softmax: Softmax) -> Tensor:
     """Of `[heads, items, rows, keys]`; `always` is `[items, keys]`."""
-    seeds = logits.masked_fill(~always[:, None], -torch.inf).logsumexp(-1, keepdim=True)
+    (keys,) = torch.where(always.any(0))
+    seeds = logits[..., keys].masked_fill_(~always[:, None, keys], -torch.inf)
+    seeds = seeds.logsumexp(-1, keepdim=True)
     if softmax.sinks is not None:
         seeds = seeds.logaddexp(softmax.sinks[:, None, None, None])
     return logits.sub_(seeds)
@@ -64,13 +66,12 @@ def _prefill_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Te
 
 
 def _decode_scores(q: Tensor, run: Run, softmax: Softmax, always: Tensor) -> Tensor:
-    """Each key's share, as a root mean square over the rows of its team, which all get it."""
+    """Each key's share, as a root mean square over the rows of a team."""
     queries, positions = run.queries(q)
     queries = queries if run.copied_k is None else _rounded(queries, run.copy_bits)
     logits = run.logits(queries, positions, softmax, run.copied_k)
-    shares = _log_shares(logits, always, softmax).exp_()
-    by_team = shares.square_().mean(2).unflatten(0, (-1, run.team_heads)).mean(1).sqrt()
-    return by_team.repeat_interleave(run.team_heads, 0)
+    squares = _log_shares(logits, always, softmax).exp_().square_()
+    return squares.unflatten(0, (-1, run.team_heads)).mean((1, 3)).sqrt_()
 
 
 def screen(q: Tensor, run: Run, softmax: Softmax) -> Tensor:
@@ -82,7 +83,8 @@ def screen(q: Tensor, run: Run, softmax: Softmax) -> Tensor:
         scores = _prefill_scores(q, run, softmax, always)
     else:
         scores = seen.new_full((q.shape[1], *seen.shape), torch.inf, dtype=torch.float32)
-    return scores.masked_fill(always, torch.inf).masked_fill(~seen, -1.0).transpose(0, 1)
+    scores = scores.masked_fill_(always, torch.inf).masked_fill_(~seen, -1.0)
+    return scores.repeat_interleave(run.team_heads, 0).transpose(0, 1)
 
 
 def select(scores: Tensor, thresholds: Tensor, run: Run) -> Tensor:

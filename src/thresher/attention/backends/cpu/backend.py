@@ -26,14 +26,15 @@ def _softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:
 
 
 def _attend_decode(q: Tensor, run: Run, keep: Tensor, entry_keys: int, softmax: Softmax) -> Tensor:
-    """`[items, rows, num_q_heads, head_dim]`, from what `Reference.select` returns."""
+    """`[items, rows, num_q_heads, head_dim]`, from each team's part of `Reference.select`."""
     queries, positions = run.queries(q)
     logits = run.logits(queries, positions, softmax)
-    biases = keep.float().log().transpose(0, 1)[:, :, None, :, None]
-    logits.unflatten(-1, (-1, entry_keys)).add_(biases)
+    keep = keep.float().transpose(0, 1)[:, None, :, None, :, None]
+    biases = keep.clamp(min=1).log_().masked_fill_(keep == 0, -torch.inf)  # log(0) is slow
+    logits.unflatten(-1, (-1, entry_keys)).unflatten(0, (-1, run.team_heads)).add_(biases)
     sinks = None if softmax.sinks is None else softmax.sinks[:, None, None, None]
     v = run.v[:, : logits.shape[-1]]
-    probs = _softmax(logits, sinks)[..., : v.shape[1]].reshape(len(v), -1, v.shape[1])
+    probs = _softmax(logits, sinks).view(len(v), -1, v.shape[1])
     return (probs @ v).view(queries.shape).permute(1, 2, 0, 3)
 
 
@@ -96,14 +97,14 @@ class Backend:
         for run in self._runs(call):
             entry_keys = rule.entry_keys(run.phase)
             seen, _ = run.entries(entry_keys)
-            keep = self._select(call, run, seen)
+            keep = self._select(call, run, seen)[:, :: run.team_heads]
             attend_run = _attend_prefill if run.phase is Phase.PREFILL else _attend_decode
             outs = attend_run(call.q, run, keep, entry_keys, call.softmax)
             for item, rows in zip(run.items, outs, strict=True):
                 call.out[item.token : item.token + item.rows] = rows
             if call.counters:
                 tiles = call.num_q_heads * seen[:, :: rule.span].sum()
-                skipped = tiles - keep[..., :: rule.span].count_nonzero()
+                skipped = tiles - run.team_heads * keep[..., :: rule.span].bool().sum()
                 call.counters[run.phase].add_(torch.stack([tiles, skipped]))
 
     def screen(self, call: Call) -> dict[Phase, Tensor]:
