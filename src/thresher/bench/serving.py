@@ -20,6 +20,9 @@ DECODE_TOKENS = 512
 SHORT_PROMPT, SHORT_OUTPUT, SHORT_REQUESTS = 512, 128, 512
 MEDIUM_PROMPT = 16384
 NEXT_TURNS = 256, 1024
+LONG_TURNS = 3
+"""Of the cases that take seconds each."""
+
 MIXED_REQUESTS, MIXED_AT_ONCE, MIXED_OUTPUT = 16, 8, 200
 
 Texts = Sequence[list[int]]
@@ -67,15 +70,19 @@ def mixed_ms(server: Server, texts: Texts, at_once: int) -> float:
 
 
 def output_token_ms(server: Server, prompts: Texts) -> float:
-    """Over the time in which all requests decode together."""
+    """Over the time in which all requests decode together. Each has pages of its own, which a
+    later turn finds in the prefix cache."""
 
-    def arrivals(prompt: list[int]) -> list[tuple[float, int]]:
+    def arrivals(number: int, prompt: list[int]) -> list[tuple[float, int]]:
         usage = {"include_usage": True, "continuous_usage_stats": True}
-        events = server.stream(prompt=prompt, max_tokens=DECODE_TOKENS, stream_options=usage)
+        fields = {"stream_options": usage, "cache_salt": f"request {number}"}
+        events = server.stream(prompt=prompt, max_tokens=DECODE_TOKENS, **fields)
         return [(time.perf_counter(), event["usage"]["completion_tokens"]) for event in events]
 
     with ThreadPoolExecutor(len(prompts)) as pool:
-        streams = [np.array(stream).T for stream in pool.map(arrivals, prompts)]
+        streams = [
+            np.array(stream).T for stream in pool.map(arrivals, range(len(prompts)), prompts)
+        ]
     start, end = max(times[0] for times, _ in streams), min(times[-1] for times, _ in streams)
     if end <= start:
         raise RuntimeError(f"the cache does not hold {len(prompts)} requests; lower --requests")
@@ -112,7 +119,9 @@ def cases(texts: Texts, requests: int, caching: bool) -> list[Case]:
     def output_token(count: int) -> Case:
         batch = [texts[i % len(texts)] for i in range(count)]
         name = f"output token, {count} x {length} in"
-        return Case(name, Phase.DECODE, 1, lambda server, _: output_token_ms(server, batch))
+        return Case(
+            name, Phase.DECODE, LONG_TURNS, lambda server, _: output_token_ms(server, batch)
+        )
 
     def next_turn(tokens: int) -> Case:
         return Case(
@@ -128,11 +137,13 @@ def cases(texts: Texts, requests: int, caching: bool) -> list[Case]:
     return [
         first_token(length),
         output_token(requests),
-        Case(short, Phase.PREFILL, 5, lambda server, _: short_requests_ms(server, texts[0])),
+        Case(
+            short, Phase.PREFILL, LONG_TURNS, lambda server, _: short_requests_ms(server, texts[0])
+        ),
         *[first_token(MEDIUM_PROMPT)] * (length > 1.5 * MEDIUM_PROMPT),
         *[output_token(1)] * (requests > 1),
         *(next_turn(tokens) for tokens in NEXT_TURNS if caching and length > 3 * max(NEXT_TURNS)),
-        Case(mixed, Phase.PREFILL, 1, lambda server, _: mixed_ms(server, texts, at_once)),
+        Case(mixed, Phase.PREFILL, LONG_TURNS, lambda server, _: mixed_ms(server, texts, at_once)),
     ]
 
 
