@@ -30,7 +30,7 @@ def calibrated(model_folder, folder, *more):
     from thresher.cli.main import main
 
     out = folder / "tiny.json"
-    flags = "--max-model-len 2048 --texts 2 --decode-tokens 32 --engine transformers"
+    flags = "--max-model-len 2048 --texts 2 --decode-tokens 32 --engine transformers --sweep"
     assert main(["calibrate", str(model_folder), "--out", str(out), *flags.split(), *more]) == 0
     return out
 

@@ -28,6 +28,9 @@ OUT_OF_REACH = 0.05
 REFERENCE_BYTES = 2 << 30
 """Host memory for dense's predictions on the tuning or the held-out texts, at 8 bytes a logit."""
 
+TIGHTENED = 0.9
+"""The share of the budget at which a length aims again, once it has failed on held-out text."""
+
 SWEEP, SWEPT_TEXTS = (1 / 4, 3, 9), 6
 """Multiples of the tuned KL that show what other budgets give, and the most texts they take."""
 
@@ -38,11 +41,13 @@ def recall_holds(row: Quality) -> bool:
     return row.recall_lost - row.recall_gained <= MAX_RECALL_LOSS * row.questions + noise
 
 
-def _tightening(quality: Sequence[Quality], max_kl: float, attempt: int) -> list[float]:
+def _tightening(
+    quality: Sequence[Quality], max_kl: float, attempt: int, aim: float = TIGHTENED
+) -> list[float]:
     """The factor by which each length's KL must fall; 1 where the budget and recall hold."""
     factors = [
         min(
-            0.9 * max_kl / kl if (kl := max(row.kl_bound, row.worst_kind_kl)) > max_kl else 1,
+            aim * max_kl / kl if (kl := max(row.kl_bound, row.worst_kind_kl)) > max_kl else 1,
             1 if recall_holds(row) else 0.6,
         )
         for row in quality
@@ -104,6 +109,7 @@ def calibrate(
     fit_logspace: bool = False,
     strides: Sequence[int] = (),
     rounds: int = 3,
+    tightened: float = TIGHTENED,
     sweep: Sequence[float] = (),
     track: Track = untracked,
 ) -> Policy:
@@ -161,7 +167,7 @@ def calibrate(
         notes = _misses(quality, target, phases)
     else:
         for attempt in range(MAX_TIGHTENINGS):
-            if min(tightening := _tightening(quality, max_kl, attempt)) == 1:
+            if min(tightening := _tightening(quality, max_kl, attempt, tightened)) == 1:
                 break
             search.scale_kl(tightening)
             quality = measure(corpus.held_out, "Tightened, verifying")

@@ -28,6 +28,9 @@ CONTEXT = engines.CONTEXT
 CPU_CHAT_TOKENS = 192
 """Fewer questions than on a GPU, since each token of an answer is a decode step to replay."""
 
+CPU_TIGHTENED = 0.8
+"""Each verification takes a CPU over a minute, so a length that fails one is given more room."""
+
 
 def _show_texts(selection: Selection | None, corpus: Corpus | None, as_json: bool) -> None:
     """Without a `corpus`, the prompts were refused."""
@@ -117,8 +120,9 @@ def command(
         typer.Option(help="Queries to a voter: 32 or 16; if screened, the faster of 8 and 16."),
     ] = None,
     sweep: Annotated[
-        bool, typer.Option(help="Also measure a tighter and two looser budgets, for the report.")
-    ] = True,
+        bool | None,
+        typer.Option(help="Also measure a tighter and two looser budgets. Default: on a GPU."),
+    ] = None,
     predict: Annotated[
         bool | None, typer.Option(help="Time what a server will gain. Default: on a GPU.")
     ] = None,
@@ -186,7 +190,7 @@ def command(
     if corpus.lengths[-1] < max_len:
         output.note(f"The prompts reach {corpus.lengths[-1]} tokens, so calibration stops there.")
 
-    from thresher.calibration.calibrate import SWEEP, calibrate
+    from thresher.calibration.calibrate import SWEEP, TIGHTENED, calibrate
     from thresher.report.page import calibration_page
 
     def store(policy: Policy) -> None:
@@ -218,7 +222,8 @@ def command(
                 fit_logspace=fit_logspace,
                 strides=rule.strides if by_time else (),
                 rounds=3 if gpu else 2,
-                sweep=SWEEP if sweep else (),
+                tightened=TIGHTENED if gpu else CPU_TIGHTENED,
+                sweep=SWEEP if (gpu if sweep is None else sweep) else (),
                 track=output.track,
             )
         store(policy)
