@@ -10,6 +10,7 @@ from thresher.attention.call import Spec, Step
 from thresher.attention.race import Race
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
+from thresher.gpu import nodes
 from thresher.gpu.switches import Switch, switched_graphs
 from thresher.policy.routing import Routing
 from thresher.policy.rule import SAMPLED, SCREENED, Phase
@@ -50,6 +51,20 @@ def test_work_that_is_switched_off_is_not_run():
     for switch.on in True, False, True:
         switch.run(done.append, switch.on)
     assert done == [True, True]
+
+
+def test_a_node_that_cannot_be_disabled_stays_on_and_other_faults_are_raised(monkeypatch):
+    codes, asked = nodes.driver.CUresult, []
+
+    def answer(instance, node, on):
+        asked.append(node)
+        return (node,)
+
+    monkeypatch.setattr(nodes.driver, "cuGraphNodeSetEnabled", answer)
+    nodes.enable(0, given := [codes.CUDA_ERROR_INVALID_VALUE, codes.CUDA_SUCCESS], False)
+    assert asked == given
+    with pytest.raises(RuntimeError, match="ILLEGAL_ADDRESS"):
+        nodes.enable(0, [codes.CUDA_ERROR_ILLEGAL_ADDRESS], False)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,9 @@ def of(graph: int) -> list[Any]:
 
 
 def enable(instance: int, nodes: list[Any], on: bool) -> None:
-    """For the launches to come."""
+    """For the launches to come. Only kernels, fills and copies can be disabled, so other nodes
+    stay on, such as the allocations that PyTorch's `cudaMallocAsync` backend captures."""
     for node in nodes:
-        checked(driver.cuGraphNodeSetEnabled(instance, node, on))
+        result = driver.cuGraphNodeSetEnabled(instance, node, on)
+        if result[0] != driver.CUresult.CUDA_ERROR_INVALID_VALUE:
+            checked(result)
