@@ -1,6 +1,7 @@
 """The parts of the vLLM integration that need no vLLM."""
 
 import asyncio
+import random
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -82,16 +83,23 @@ def test_no_salt_reaches_the_pages_of_the_other_mode():
     assert admitted("sparse", "a", all_dense=True) == admitted("dense", "a")
 
 
+def common_of(batch):
+    """vLLM's metadata for requests of (new tokens, all tokens)."""
+    q_lens, kv_lens = torch.tensor(batch).T
+    return SimpleNamespace(
+        num_reqs=len(batch),
+        query_start_loc_cpu=pad(q_lens.cumsum(0), (1, 0)),
+        seq_lens_cpu_upper_bound=kv_lens,
+        max_query_len=int(q_lens.max()),
+        max_seq_len=int(kv_lens.max()),
+    )
+
+
 def test_each_token_is_counted_once_with_its_reason():
     traffic, routing = Traffic(), Routing(1, 512, 4000, NEVER)
     batch = {"dense": (600, 5000), "ours": (700, 5000), "young": (800, 900), "turn": (9, 5000)}
     batch |= {"decoding": (1, 5000)}
-    q_lens, kv_lens = torch.tensor([*batch.values(), (0, 0)]).T  # the last row is padding
-    common = SimpleNamespace(
-        num_reqs=6,
-        query_start_loc_cpu=pad(q_lens.cumsum(0), (1, 0)),
-        seq_lens_cpu_upper_bound=kv_lens,
-    )
+    common = common_of([*batch.values(), (0, 0)])  # the last row is padding
     for step in range(200):
         new = [request("gone", "dense"), request("dense", "dense"), request("ours")] * (not step)
         scheduled = SimpleNamespace(
@@ -113,15 +121,29 @@ def test_each_token_is_counted_once_with_its_reason():
 LEAD = Lead([(256, 8000), (1024, 4000)], [(1, 16000), (4, 4000)], [(1, NEVER), (4, 8000)])
 
 
+def shared_out(common, modes, drafts):
+    """One step's share, and its counts that are not 0."""
+    traffic, names = Traffic(), [str(row) for row in range(common.num_reqs)]
+    scheduled = SimpleNamespace(
+        total_num_scheduled_tokens=int(common.query_start_loc_cpu[-1]),
+        scheduled_new_reqs=[request(str(row), mode) for row, mode in modes.items()],
+        num_scheduled_tokens=defaultdict(int),
+    )
+    traffic.begin(scheduled, names, names)
+    *flags, left = traffic.share(common, Routing(4, 256, 4000, 4000), LEAD, drafts)
+    counted = {name: count for name, count in traffic.counts().items() if count}
+    return (*flags, None if left is None else left.nonzero()[0].tolist()), counted
+
+
 @pytest.mark.parametrize(
     ("batch", "modes", "drafts", "expected", "reasons"),
     [
         ([(1, 16000), (0, 0)], {}, 0, (True, True, None), {"taken": 1}),
-        ([(1, 15000)], {}, 0, (False, False, [0]), {"small_batch": 1}),
+        ([(1, 15000)], {}, 0, (False, False, None), {"small_batch": 1}),
         ([(1, 15000)], {0: "sparse"}, 0, (True, True, None), {"taken": 1}),
         ([(1, 7000), (1, 9000)], {}, 0, (True, True, None), {"taken": 2}),
-        ([(1, 7000), (1, 9000)], {0: "dense"}, 0, (False, False, [0, 1]), None),
-        ([(1, 50000), (1, 9)], {}, 0, (False, False, [0]), {"small_batch": 1, "short_context": 1}),
+        ([(1, 7000), (1, 9000)], {0: "dense"}, 0, (False, False, None), None),
+        ([(1, 50000), (1, 9)], {}, 0, (False, False, None), {"small_batch": 1, "short_context": 1}),
         ([(1, 8000)] * 4 + [(1, 9)], {}, 0, (True, False, None), None),
         ([(1, 20000), (1024, 4000)], {}, 0, (True, True, None), {"taken": 1025}),
         ([(512, 5000), (512, 6000)], {}, 0, (True, False, [0]), {"taken": 512, "short_chunk": 512}),
@@ -132,23 +154,25 @@ LEAD = Lead([(256, 8000), (1024, 4000)], [(1, 16000), (4, 4000)], [(1, NEVER), (
 )
 def test_a_step_is_shared_out_by_the_race(batch, modes, drafts, expected, reasons):
     """Where drafts leave a length in doubt, the dense kernel must run too."""
-    traffic, names = Traffic(), [str(row) for row in range(len(batch))]
-    q_lens, kv_lens = torch.tensor(batch).T
-    scheduled = SimpleNamespace(
-        total_num_scheduled_tokens=int(q_lens.sum()),
-        scheduled_new_reqs=[request(str(row), mode) for row, mode in modes.items()],
-        num_scheduled_tokens=defaultdict(int),
-    )
-    traffic.begin(scheduled, names, names)
-    starts = pad(q_lens.cumsum(0), (1, 0))
-    common = SimpleNamespace(
-        num_reqs=len(batch), query_start_loc_cpu=starts, seq_lens_cpu_upper_bound=kv_lens
-    )
-    *flags, left = traffic.share(common, Routing(4, 256, 4000, 4000), LEAD, drafts)
-    assert (*flags, None if left is None else left.nonzero()[0].tolist()) == expected
-    counted = {name: count for name, count in traffic.counts().items() if count}
+    shared, counted = shared_out(common_of(batch), modes, drafts)
+    assert shared == expected
     assert counted == (reasons or counted)
-    assert sum(counted.values()) == q_lens.sum()
+    assert sum(counted.values()) == sum(rows for rows, _ in batch)
+
+
+def test_a_step_s_bounds_decide_as_its_requests_would():
+    """vLLM may give any higher bounds, and with those every request is looked at."""
+    rng, outcomes = random.Random(0), set()
+    for _ in range(500):
+        rows, longest = rng.choice([(1,), (1, 4), (1, 9, 300, 1024)]), 2000 << rng.randrange(5)
+        batch = [(rng.choice(rows), rng.randint(1024, longest)) for _ in range(rng.randint(1, 5))]
+        modes = {0: rng.choice([None, None, "dense", "sparse"])}
+        common = common_of(batch + [(0, 0)] * rng.randrange(3))
+        by_bounds = shared_out(common, modes, 0)
+        common.max_query_len = common.max_seq_len = 1 << 20
+        assert by_bounds == shared_out(common, modes, 0)
+        outcomes |= set(by_bounds[1])
+    assert outcomes == {"taken", "asked", "short_context", "short_chunk", "small_batch"}
 
 
 def test_a_chunk_continues_while_a_block_of_its_prompt_is_left():

@@ -50,6 +50,11 @@ def _shortest(
     return found
 
 
+def _between(table: Shortest, sizes: Any) -> Any:
+    """The shortest lengths for any sizes, less half a token against rounding."""
+    return np.exp(np.interp(np.log(sizes), *np.log(table).T)) - 0.5
+
+
 @dataclass(frozen=True)
 class Lead:
     prefill: Shortest
@@ -84,21 +89,23 @@ class Lead:
         )
 
     @cached_property
-    def _logarithms(self) -> list[Any]:
-        return [np.log(table).T for table in (self.prefill, self.decode, self.decode_beside)]
+    def _by_count(self) -> list[list[float]]:
+        """`decode` and `decode_beside` for 1, 2, 3 and more requests, since every step asks."""
+        counts = np.arange(1, MOST_REQUESTS + 1)
+        return [_between(table, counts).tolist() for table in (self.decode, self.decode_beside)]
+
+    def shortest_decode(self, requests: int, beside: bool = False) -> float:
+        """The mean length from which we win. It never rises with `requests`."""
+        return self._by_count[beside][min(requests, MOST_REQUESTS) - 1]
 
     def loses(self, q_lens: Any, kv_lens: Any, prefill: Any, decode: Any, others: bool) -> Any:
         """Of a step's requests that are ours in either phase, those that the dense kernel should
         take. `others` is whether it has any already. Decode's go together."""
-
-        def reaches(table: int, size: Any, length: Any) -> Any:
-            return length + 0.5 >= np.exp(np.interp(np.log(size), *self._logarithms[table]))
-
-        lost = np.zeros_like(prefill)
-        if prefill.any():
-            lost[prefill] = ~reaches(0, q_lens[prefill], kv_lens[prefill])
-        if count := np.count_nonzero(decode):
-            beside = others or lost.any()
-            if not reaches(2 if beside else 1, count, kv_lens.sum(where=decode) / count):
-                lost |= decode
+        lost = prefill.copy()
+        if np.count_nonzero(prefill):
+            lost[prefill] = kv_lens[prefill] < _between(self.prefill, q_lens[prefill])
+            others = others or bool(lost.any())
+        count = int(np.count_nonzero(decode))
+        if count and sum(kv_lens[decode].tolist()) < count * self.shortest_decode(count, others):
+            lost |= decode
         return lost

@@ -33,7 +33,7 @@ class Share(NamedTuple):
 
     any_ours: bool
     all_ours: bool  # surely
-    left: np.ndarray | None = None  # bool `[requests]`, those to keep from our plan, if any
+    left: np.ndarray | None = None  # bool `[requests]`, those to keep from a plan of the others
 
 
 def _on(device: torch.device, host: np.ndarray) -> Tensor:
@@ -108,6 +108,9 @@ class Traffic:
             return Share(True, False, asked if asked.any() else None)
         starts = common.query_start_loc_cpu.numpy()[: count + 1]
         q_lens, kv_lens = starts[1:] - starts[:-1], common.seq_lens_cpu_upper_bound.numpy()[:count]
+        if not self._may_be_ours(common, routing, lead):
+            self._count(routing, q_lens, kv_lens, asked, ~asked)
+            return Share(False, False)
         prefill, decode = route(q_lens, kv_lens, routing.limits)
         ours, lost = prefill | decode, np.zeros(count, bool)
         real = np.count_nonzero(q_lens | kv_lens)
@@ -115,19 +118,40 @@ class Traffic:
             prefill, decode, ours = prefill & ~asked, decode & ~asked, ours & ~asked
         if lead and (wanted := np.count_nonzero(ours)):
             lost = lead.loses(q_lens, kv_lens, prefill, decode, bool(wanted < real))
-            lost &= ~self._naming(canary.SPARSE, count)
-        if self._unseen:
-            if len(self._steps) == FOLDED_STEPS or routing is not self._routing:
-                self._fold()
-            self._unseen, self._routing = 0, routing
-            self._steps.append((q_lens, kv_lens.copy(), asked, lost))
-        taken, left = np.count_nonzero(ours ^ lost), asked | lost
+            if self._rows[canary.SPARSE]:
+                lost &= ~self._naming(canary.SPARSE, count)
+        self._count(routing, q_lens, kv_lens, asked, lost)
+        if not (taken := np.count_nonzero(ours ^ lost)):
+            return Share(False, False)
         # With drafts, the device may find a request shorter, or give it more of them.
         is_sure = not (drafts and decode.any()) or (
             drafts < routing.max_decode_rows
             and kv_lens[decode].min() >= routing.min_decode_len + DRAFT_SLACK
         )
-        return Share(bool(taken), bool(0 < taken == real and is_sure), left if left.any() else None)
+        left = asked | lost
+        return Share(
+            True, bool(taken == real and is_sure), left if np.count_nonzero(left) else None
+        )
+
+    def _may_be_ours(self, common: Any, routing: Routing, lead: Lead | None) -> bool:
+        """By the step's bounds alone. A small model's steps wait for the host, so those that pass
+        through must cost it next to nothing."""
+        rows, length = common.max_query_len, common.max_seq_len
+        if rows > routing.max_decode_rows:
+            return bool(routing.phases(rows, length))
+        if length < routing.min_decode_len:
+            return False
+        if lead is None or self._rows[canary.SPARSE]:
+            return True
+        return bool(length >= lead.shortest_decode(common.num_reqs))
+
+    def _count(self, routing: Routing, q_lens: Any, kv_lens: Any, asked: Any, lost: Any) -> None:
+        """`lost` marks the requests that the race declined, and may mark any that are not ours."""
+        if self._unseen:
+            if len(self._steps) == FOLDED_STEPS or routing is not self._routing:
+                self._fold()
+            self._unseen, self._routing = 0, routing
+            self._steps.append((q_lens, kv_lens.copy(), asked, lost))
 
     def _fold(self) -> None:
         if not self._steps:
@@ -139,11 +163,12 @@ class Traffic:
         def taken(q_lens: Any, kv_lens: Any) -> np.ndarray:
             return np.logical_or(*route(q_lens, kv_lens, routing.limits))
 
-        chunk = q_lens > routing.max_decode_rows
+        chunk, ours = q_lens > routing.max_decode_rows, taken(q_lens, kv_lens)
+        lost &= ours
         cases = {
             ASKED: asked,
             SMALL_BATCH: lost & ~chunk,
-            TAKEN: ~lost & taken(q_lens, kv_lens),
+            TAKEN: ~lost & ours,
             SHORT_CONTEXT: ~lost & taken(q_lens, LONGEST),
             SHORT_CHUNK: chunk & taken(LONGEST, LONGEST),
             NO_GAIN: True,
