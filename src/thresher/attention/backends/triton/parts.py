@@ -43,7 +43,9 @@ def _merge_parts(
         merged = tl.zeros([ROWS, HEAD_DIM], tl.float32)
         for first in range(tl.load(first_parts + number), end, PARTS):
             for part in tl.static_range(PARTS):
-                own, live = (first + part) * BLOCK_ROWS + rows[:, None], real & (first + part < end)
+                own = (first + part) * BLOCK_ROWS + rows[:, None]
+                # Triton's interpreter broadcasts a comparison of scalars as int32, not as a mask.
+                live = real & (tl.full([ROWS, 1], first + part, tl.int32) < end)
                 log_sum = tl.load(part_sums + own, live, tl.where(real, -INF, 0.0))
                 best = tl.maximum(top, log_sum)
                 decay, share = tl.exp2(top - best), tl.exp2(log_sum - best)
