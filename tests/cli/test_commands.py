@@ -426,6 +426,8 @@ def test_bench_charts_speed_against_kl(
         ("calibrate MODEL --query-stride 16 --rule blasst", "not for the blasst rule"),
         ("bench --serve", "need a MODEL"),
         ("bench dsa --length 4096", "need a MODEL"),
+        ("bench MODEL --calibration CALIBRATION --case mixed", "needs --serve"),
+        ("bench MODEL --serve --case long", "is not one of"),
         ("bench dsa --tensor-parallel-size 3", "must divide 128 heads"),
         ("bench --tensor-parallel-size 8", "is for `bench dsa`"),
         ("bench MODEL --calibration CALIBRATION --chart nowhere/a.svg", "no folder"),

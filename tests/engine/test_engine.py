@@ -272,6 +272,8 @@ def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypat
         server.wait()
         rows = serving.bench_serving(server, server, [tiny.tokens(2000)], 2, lambda r, _: r)
         first, output, short, medium, alone, turn, longer_turn, mixed = rows
+        given = server, server, [tiny.tokens(2000)], 2, lambda r, _: r
+        assert [row.case for row in serving.bench_serving(*given, ["short"])] == [short.case]
     assert min(row.sparsity for row in (first, output, medium, alone, mixed)) > 0.1
     assert short.tiles_seen == 0
     assert 0 < turn.tiles_seen < longer_turn.tiles_seen < first.tiles_seen / 2  # history is cached

@@ -2,9 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +27,14 @@ LONG_TURNS = 3
 MIXED_REQUESTS, MIXED_AT_ONCE, MIXED_OUTPUT = 16, 8, 200
 
 Texts = Sequence[list[int]]
+
+
+class Kind(StrEnum):
+    FIRST_TOKEN = "first-token"
+    OUTPUT_TOKEN = "output-token"
+    NEXT_TURN = "next-turn"
+    SHORT = "short"
+    MIXED = "mixed"
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,7 @@ def short_requests_ms(server: Server, text: list[int]) -> float:
 
 
 class Case(NamedTuple):
+    kind: Kind
     name: str
     phase: Phase  # whose tiles are reported
     turns: int
@@ -110,6 +120,7 @@ def cases(texts: Texts, requests: int, caching: bool) -> list[Case]:
 
     def first_token(tokens: int) -> Case:
         return Case(
+            Kind.FIRST_TOKEN,
             f"first token, {tokens} in",
             Phase.PREFILL,
             max(len(texts), 5),
@@ -120,11 +131,16 @@ def cases(texts: Texts, requests: int, caching: bool) -> list[Case]:
         batch = [texts[i % len(texts)] for i in range(count)]
         name = f"output token, {count} x {length} in"
         return Case(
-            name, Phase.DECODE, LONG_TURNS, lambda server, _: output_token_ms(server, batch)
+            Kind.OUTPUT_TOKEN,
+            name,
+            Phase.DECODE,
+            LONG_TURNS,
+            lambda server, _: output_token_ms(server, batch),
         )
 
     def next_turn(tokens: int) -> Case:
         return Case(
+            Kind.NEXT_TURN,
             f"next turn, {tokens} new",
             Phase.PREFILL,
             7,
@@ -138,22 +154,38 @@ def cases(texts: Texts, requests: int, caching: bool) -> list[Case]:
         first_token(length),
         output_token(requests),
         Case(
-            short, Phase.PREFILL, LONG_TURNS, lambda server, _: short_requests_ms(server, texts[0])
+            Kind.SHORT,
+            short,
+            Phase.PREFILL,
+            LONG_TURNS,
+            lambda server, _: short_requests_ms(server, texts[0]),
         ),
         *[first_token(MEDIUM_PROMPT)] * (length > 1.5 * MEDIUM_PROMPT),
         *[output_token(1)] * (requests > 1),
         *(next_turn(tokens) for tokens in NEXT_TURNS if caching and length > 3 * max(NEXT_TURNS)),
-        Case(mixed, Phase.PREFILL, LONG_TURNS, lambda server, _: mixed_ms(server, texts, at_once)),
+        Case(
+            Kind.MIXED,
+            mixed,
+            Phase.PREFILL,
+            LONG_TURNS,
+            lambda server, _: mixed_ms(server, texts, at_once),
+        ),
     ]
 
 
 def bench_serving(
-    ours: Server, stock: Server, texts: Texts, requests: int, track: Track
+    ours: Server,
+    stock: Server,
+    texts: Texts,
+    requests: int,
+    track: Track,
+    kinds: Collection[Kind] = tuple(Kind),
 ) -> Iterator[Comparison]:
     """Both servers first answer one long request, untimed."""
     for server in (ours, stock):
         server.complete(prompt=texts[0], max_tokens=16)
-    for name, phase, turns, measure, prepare in cases(texts, requests, stock.caches_prefixes()):
+    possible = cases(texts, requests, stock.caches_prefixes())
+    for _, name, phase, turns, measure, prepare in (c for c in possible if c.kind in kinds):
         for server in (ours, stock):
             prepare(server)
         before = ours.tiles(phase)

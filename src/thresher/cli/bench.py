@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from thresher.bench.server import Server
+from thresher.bench.serving import DECODE_TOKENS, Kind, bench_serving
 from thresher.calibration.selection import select
 from thresher.calibration.texts import Split, Tokenizer, builtin_texts
 from thresher.cli import bench_dsa, engines, options, ours, output, prompts
@@ -112,11 +114,13 @@ def _frontier(
 
 
 def _served(
-    config: ModelConfig, settings: Options, texts: list[list[int]], requests: int, flags: list[str]
+    config: ModelConfig,
+    settings: Options,
+    texts: list[list[int]],
+    requests: int,
+    flags: list[str],
+    kinds: list[Kind],
 ) -> list[Any]:
-    from thresher.bench.server import Server
-    from thresher.bench.serving import DECODE_TOKENS, bench_serving
-
     shape, max_len = config.attention, len(texts[0]) + DECODE_TOKENS
     token_bytes = 4 * shape.num_layers * shape.num_kv_heads * shape.head_dim
     # A fixed cache, since each server would count the other's memory as its own. It has room
@@ -134,7 +138,7 @@ def _served(
         output.note("Starting both servers.")
         own.wait()
         stock.wait()
-        return list(bench_serving(own, stock, texts, requests, output.track))
+        return list(bench_serving(own, stock, texts, requests, output.track, kinds))
 
 
 def _machine(as_json: bool) -> dict[str, Any]:
@@ -204,6 +208,10 @@ def command(
     requests: Annotated[
         int, typer.Option(min=1, max=256, help="Decoding at once, in --serve.")
     ] = 32,
+    kinds: Annotated[
+        list[Kind] | None,
+        typer.Option("--case", case_sensitive=False, help="Only these, in --serve; repeat it."),
+    ] = None,
     chart: Annotated[
         Path | None, typer.Option(help="Draw a model's speed-up against KL, by rule, in this SVG.")
     ] = None,
@@ -242,6 +250,8 @@ def command(
     variant = rule, portable, fp8, draft_tokens
     if model and any(variant):
         raise ThresherError("--rule, --portable, --fp8 and --draft-tokens take no MODEL")
+    if kinds and not serve:
+        raise ThresherError("--case needs --serve")
     if (compare or peers) and not chart:
         raise ThresherError("--compare and --peers need --chart")
     if model is None or model.lower() == "dsa":
@@ -255,8 +265,6 @@ def command(
         shape = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
         _print(_planted(modelopt, *variant, **shape, page_size=block_size), False, as_json, None)
         return
-    from thresher.bench.serving import DECODE_TOKENS
-
     config = load_config(model)
     settings = Options(
         str(calibration.absolute()) if calibration else None,
@@ -283,7 +291,7 @@ def command(
         )
     if serve:
         flags = shlex.split(vllm_flags) + ["--trust-remote-code"] * trust_remote_code
-        results = _served(config, settings, texts, requests, flags)
+        results = _served(config, settings, texts, requests, flags, kinds or list(Kind))
     else:
         results = _real(config, policy, texts[0], block_size, trust_remote_code)
     _print(results, serve, as_json, policy)
