@@ -7,7 +7,7 @@ import os
 import sys
 from importlib import import_module
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 import vllm_backends
@@ -43,38 +43,76 @@ def builder_over(model, backend):
         return layer.attn_backend.get_builder_cls()(*given), layer.attn_backend
 
 
-def mixed_step(builder):
-    """The fourth request asks for dense attention."""
+def begin(builder, q_lens, new=()):
+    scheduled = SimpleNamespace(
+        total_num_scheduled_tokens=sum(q_lens), scheduled_new_reqs=new, num_scheduled_tokens=q_lens
+    )
+    builder.worker.traffic.begin(scheduled, range(len(q_lens)), range(len(q_lens)))
+
+
+def build(builder, q_lens, kv_lens):
+    """Without `begin`, it is a dummy run."""
     from vllm.config import set_current_vllm_config
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
-    asking = SimpleNamespace(extra_args={"thresher": "dense"})
-    new = [
-        SimpleNamespace(
-            req_id=3, sampling_params=asking, prompt_token_ids=[], num_computed_tokens=0
-        )
-    ]
-    scheduled = SimpleNamespace(
-        total_num_scheduled_tokens=sum(Q_LENS), scheduled_new_reqs=new, num_scheduled_tokens=Q_LENS
-    )
-    builder.worker.traffic.begin(scheduled, range(5), range(5))
-    starts, lengths = torch.tensor([0, *Q_LENS]).cumsum(0).int(), torch.tensor(KV_LENS).int()
+    starts, lengths = torch.tensor([0, *q_lens]).cumsum(0).int(), torch.tensor(kv_lens).int()
     common = CommonAttentionMetadata(
         query_start_loc=starts,
         query_start_loc_cpu=starts,
         seq_lens=lengths,
         seq_lens_cpu_upper_bound=lengths.clone(),
-        num_reqs=5,
-        num_actual_tokens=sum(Q_LENS),
-        max_query_len=max(Q_LENS),
-        max_seq_len=max(KV_LENS),
-        block_table_tensor=torch.zeros(5, 256, dtype=torch.int32),
-        slot_mapping=torch.zeros(sum(Q_LENS), dtype=torch.int64),
+        num_reqs=len(q_lens),
+        num_actual_tokens=sum(q_lens),
+        max_query_len=max(q_lens),
+        max_seq_len=max(kv_lens),
+        block_table_tensor=torch.zeros(len(q_lens), 256, dtype=torch.int32),
+        slot_mapping=torch.zeros(sum(q_lens), dtype=torch.int64),
     )
     with set_current_vllm_config(builder.vllm_config):
         metadata = builder.build(0, common)
-    assert common.seq_lens.tolist() == KV_LENS == common.seq_lens_cpu_upper_bound.tolist()
-    return metadata.thresher.rest
+    assert common.seq_lens.tolist() == kv_lens == common.seq_lens_cpu_upper_bound.tolist()
+    return metadata
+
+
+def mixed_step(builder):
+    """The fourth request asks for dense attention."""
+    asking = SimpleNamespace(extra_args={"thresher": "dense"})
+    new = SimpleNamespace(
+        req_id=3, sampling_params=asking, prompt_token_ids=[], num_computed_tokens=0
+    )
+    begin(builder, Q_LENS, [new])
+    return build(builder, Q_LENS, KV_LENS).thresher.rest
+
+
+def check_what_a_graph_reads(model):
+    """A replay ignores the step's metadata, and reads what was captured."""
+    with patch.object(compat, "graphed_rows", return_value=1):
+        builder, _ = builder_over(model, "FLASH_ATTN")
+    kernels, held = builder._attention()._kernels, torch.zeros(2, dtype=torch.int32)
+    plan = kernels.plan  # a GPU's keeps its address, and takes nothing of so short a batch
+    kernels.plan = MagicMock(
+        side_effect=lambda step: held.copy_(
+            plan(step) if step.max_kv_len > 1 else step.batch.kv_lens
+        )
+    )
+    build(builder, [1, 1], [1, 1])
+    captured = build(builder, [1, 1], [1, 1]).thresher
+    steps = [
+        ([50, 60], [50, 60], [True, False], 0),
+        ([51, 3000], [51, 0], [True, True], 1),
+        ([52, 62], [52, 62], [True, False], 1),
+        ([53, 63], [53, 63], [True, False], 0),
+        ([3000, 3001], [0, 0], [False, True], 1),
+        ([54, 64], [54, 64], [True, False], 1),
+    ]
+    for kv_lens, left, on, plans in steps:
+        kernels.plan.reset_mock()
+        begin(builder, [1, 1])
+        assert build(builder, [1, 1], kv_lens).seq_lens.tolist() == left
+        assert captured.rest.seq_lens.tolist() == left
+        assert [switch.on for switch in captured.switches] == on
+        assert kernels.plan.call_count == plans
+    assert build(builder, [1, 1], [1, 1]).thresher.rest.seq_lens is held
 
 
 def check_flash_attention(model):
@@ -139,7 +177,7 @@ def main(model):
     os.environ["THRESHER"] = "1"
     plugin.register()
     import_module("vllm.distributed.parallel_state")._TP = SimpleNamespace(rank_in_group=0)
-    for check in check_flash_attention, check_triton, check_flashinfer:
+    for check in check_flash_attention, check_what_a_graph_reads, check_triton, check_flashinfer:
         check(model)
     if compat.installed_version().startswith("0.35"):
         check_a_shared_page_s_copy()

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from thresher import ThresherError
 from thresher.integrations.vllm import canary, compat, metrics, serve
 from thresher.integrations.vllm.options import SWITCH, VARIABLE, Options
-from thresher.integrations.vllm.serving.traffic import Traffic
+from thresher.integrations.vllm.serving.traffic import REASONS, TAKEN, Traffic
 from thresher.models.config import ModelConfig
 from thresher.policy.lead import Lead
 from thresher.policy.routing import NEVER, Routing
@@ -121,7 +121,7 @@ def test_each_token_is_counted_once_with_its_reason():
 LEAD = Lead([(256, 8000), (1024, 4000)], [(1, 16000), (4, 4000)], [(1, NEVER), (4, 8000)])
 
 
-def shared_out(common, modes, drafts):
+def shared_out(common, modes, drafts, decode_len=4000):
     """One step's share, and its counts that are not 0."""
     traffic, names = Traffic(), [str(row) for row in range(common.num_reqs)]
     scheduled = SimpleNamespace(
@@ -130,7 +130,7 @@ def shared_out(common, modes, drafts):
         num_scheduled_tokens=defaultdict(int),
     )
     traffic.begin(scheduled, names, names)
-    *flags, left = traffic.share(common, Routing(4, 256, 4000, 4000), LEAD, drafts)
+    *flags, left = traffic.share(common, Routing(4, 256, 4000, decode_len), LEAD, drafts)
     counted = {name: count for name, count in traffic.counts().items() if count}
     return (*flags, None if left is None else left.nonzero()[0].tolist()), counted
 
@@ -168,11 +168,12 @@ def test_a_step_s_bounds_decide_as_its_requests_would():
         batch = [(rng.choice(rows), rng.randint(1024, longest)) for _ in range(rng.randint(1, 5))]
         modes = {0: rng.choice([None, None, "dense", "sparse"])}
         common = common_of(batch + [(0, 0)] * rng.randrange(3))
-        by_bounds = shared_out(common, modes, 0)
+        decode_len = rng.choice([4000, 4000, NEVER])
+        by_bounds = shared_out(common, modes, 0, decode_len)
         common.max_query_len = common.max_seq_len = 1 << 20
-        assert by_bounds == shared_out(common, modes, 0)
+        assert by_bounds == shared_out(common, modes, 0, decode_len)
         outcomes |= set(by_bounds[1])
-    assert outcomes == {"taken", "asked", "short_context", "short_chunk", "small_batch"}
+    assert outcomes == {TAKEN, *REASONS} - {"unsupported"}
 
 
 def test_a_chunk_continues_while_a_block_of_its_prompt_is_left():

@@ -68,6 +68,9 @@ class Builder(Dense):
         self._fewest_graphed = self._graphed_rows * compat.verifies_adaptively(vllm_config)
         self._skips_of: SparseAttention | None = None
         self._all_skip: dict[tuple[Phase, ...], bool] = {}
+        # While our plan is empty, the lengths that a graph's dense kernel reads, by kind of batch.
+        self._idle: dict[tuple[SparseAttention, int, int], Tensor] = {}
+        self._last_step = 0
         if (attention := self._attention()) and device.type == "cuda":
             prewarm(attention, self._ours, kv_cache_spec.block_size)
 
@@ -107,6 +110,13 @@ class Builder(Dense):
             return super().build(common_prefix_len, common, fast_build)
         routing, traffic = attention.routing, self.worker.traffic
         share = traffic.share(common, routing, self.worker.leads[self._ours[0].kind], self._drafts)
+        is_step, self._last_step = self._last_step != traffic.begun, traffic.begun
+        kind = attention, common.num_reqs, common.max_query_len
+        if share.any_ours:
+            self._idle.clear()
+        elif is_step and kind in self._idle:  # a dummy run may be a capture, which needs our part
+            self._idle[kind].copy_(common.seq_lens[: common.num_reqs])
+            return self._rest.builder.build(0, common)
         phases, graphed = self._phases(routing, common), common.max_query_len <= self._graphed_rows
         if not phases or not (graphed or share.any_ours):
             return super().build(common_prefix_len, common, fast_build)
@@ -122,6 +132,8 @@ class Builder(Dense):
         rest = None if spared else self._rest.build(common, left, routing, share.left)
         if rest is not None and self._all_skip_in(attention, phases):
             metadata = copy.copy(rest)  # no layer needs the whole batch
+            if not share.any_ours:
+                self._idle[kind] = left
         else:
             metadata = super().build(common_prefix_len, common, fast_build)
         metadata.thresher = Planned(

@@ -1,6 +1,7 @@
 """What a step's requests are to our plan, and counts of where all tokens went."""
 
 from collections.abc import Container
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from thresher.integrations.vllm import canary
 from thresher.policy.lead import Lead
-from thresher.policy.routing import LONGEST, Routing, route
+from thresher.policy.routing import LONGEST, NEVER, Routing, route
 from thresher.policy.rule import BLOCK_ROWS
 
 TAKEN = "taken"
@@ -36,6 +37,9 @@ class Share(NamedTuple):
     left: np.ndarray | None = None  # bool `[requests]`, those to keep from a plan of the others
 
 
+NONE_OURS = Share(False, False)
+
+
 def _on(device: torch.device, host: np.ndarray) -> Tensor:
     """Without waiting for the device."""
     staged = torch.from_numpy(host)
@@ -47,6 +51,7 @@ class Traffic:
     """The host counts, from its own lengths. Speculation can leave those a few tokens too high."""
 
     def __init__(self) -> None:
+        self.begun = 0  # steps, of which dummy runs are none
         self._modes: dict[str, str] = {}  # of the requests that name one
         self._rows: dict[str, list[int]] = {mode: [] for mode in canary.MODES}  # of the batch
         self._mask: tuple[bytes, Tensor] | None = None
@@ -59,6 +64,7 @@ class Traffic:
 
     def begin(self, scheduled: Any, batch: list[str], known: Container[str]) -> None:
         """See `compat.after_inputs`."""
+        self.begun += 1
         self._counts[UNSUPPORTED] += self._unseen
         self._unseen = scheduled.total_num_scheduled_tokens
         for request in scheduled.scheduled_new_reqs:
@@ -102,15 +108,20 @@ class Traffic:
 
     def share(self, common: Any, routing: Routing, lead: Lead | None, drafts: int) -> Share:
         """Also counts the step, once however many builders ask. Dummy runs are no steps."""
-        count = common.num_reqs
+        count, bounds = common.num_reqs, common.seq_lens_cpu_upper_bound
+        may_be_ours = bounds is None or self._may_be_ours(common, routing, lead)
+        decodes = common.max_query_len <= routing.max_decode_rows
+        if decodes and not may_be_ours and not self._rows[canary.DENSE]:
+            self._count_passed_decode(common, routing)
+            return NONE_OURS
         asked = self._naming(canary.DENSE, count)
-        if common.seq_lens_cpu_upper_bound is None:
+        if bounds is None:
             return Share(True, False, asked if asked.any() else None)
         starts = common.query_start_loc_cpu.numpy()[: count + 1]
-        q_lens, kv_lens = starts[1:] - starts[:-1], common.seq_lens_cpu_upper_bound.numpy()[:count]
-        if not self._may_be_ours(common, routing, lead):
+        q_lens, kv_lens = starts[1:] - starts[:-1], bounds.numpy()[:count]
+        if not may_be_ours:
             self._count(routing, q_lens, kv_lens, asked, ~asked)
-            return Share(False, False)
+            return NONE_OURS
         prefill, decode = route(q_lens, kv_lens, routing.limits)
         ours, lost = prefill | decode, np.zeros(count, bool)
         real = np.count_nonzero(q_lens | kv_lens)
@@ -122,7 +133,7 @@ class Traffic:
                 lost &= ~self._naming(canary.SPARSE, count)
         self._count(routing, q_lens, kv_lens, asked, lost)
         if not (taken := np.count_nonzero(ours ^ lost)):
-            return Share(False, False)
+            return NONE_OURS
         # With drafts, the device may find a request shorter, or give it more of them.
         is_sure = not (drafts and decode.any()) or (
             drafts < routing.max_decode_rows
@@ -144,6 +155,17 @@ class Traffic:
         if lead is None or self._rows[canary.SPARSE]:
             return True
         return bool(length >= lead.shortest_decode(common.num_reqs))
+
+    def _count_passed_decode(self, common: Any, routing: Routing) -> None:
+        """As `_count` would, but without NumPy, whose code has left the CPU's caches by now."""
+        shortest, lost = routing.min_decode_len, 0
+        if self._unseen and common.max_seq_len >= shortest:
+            spans = pairwise(common.query_start_loc_cpu.tolist())
+            requests = zip(spans, common.seq_lens_cpu_upper_bound.tolist(), strict=False)
+            lost = sum(end - start for (start, end), length in requests if length >= shortest)
+        self._counts[SMALL_BATCH] += lost
+        self._counts[NO_GAIN if shortest == NEVER else SHORT_CONTEXT] += self._unseen - lost
+        self._unseen = 0
 
     def _count(self, routing: Routing, q_lens: Any, kv_lens: Any, asked: Any, lost: Any) -> None:
         """`lost` marks the requests that the race declined, and may mark any that are not ours."""
