@@ -215,7 +215,10 @@ def test_requests_of_very_uneven_length_list_as_they_would_alone(lengths, backen
 
 
 @pytest.mark.gpu
-def test_long_lists_are_cut_into_parts_that_add_up(backend):
+@pytest.mark.parametrize("wide_lists", [0, 2])
+def test_long_lists_are_cut_into_parts_that_add_up(wide_lists, backend, monkeypatch):
+    """With either of Hopper's list kernels."""
+    monkeypatch.setattr("thresher.attention.backends.sm90.launch.WIDE_LISTS", wide_lists)
     problem = planted([(300, 20011), (1, 50), (140, 9000)], **SMALL, device=DEVICE)
     softmax = Softmax(0.125, sinks=torch.tensor([-3.0, 0.0, 9.0, 12.0], device=DEVICE))
     layer = Layer(problem, backend, SAMPLED, skipping_of(4), softmax)

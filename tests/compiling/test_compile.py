@@ -41,6 +41,7 @@ def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype
         builds.cluster,
         builds.sampled_screen,
         builds.sampled_list,
+        builds.wide_sampled_list,
         builds.sampled_decode,
     ):
         check_build(build(sampled), 90)

@@ -44,7 +44,7 @@ SAMPLED_DECODE = {
 """Also by a team's rows in eights, since more need more registers. Stages are of 4-bit codes."""
 DECODE_WARPS = {64: 4, 128: 4, 256: 2}
 ATTEND_WARPS = 12
-LIST_WARPS = 4
+LIST_WARPS, WIDE_LIST_WARPS = 4, 16
 QUEUE_BYTES, LIST_BYTES = 1024, 2052
 """A warp's share of `Control` in sampled_decode.cu and in sampled_list.cu."""
 
@@ -101,9 +101,17 @@ def sampled_screen(variant: Variant) -> Build:
     return _screen("sampled_screen", variant, **SAMPLED_SCREEN[variant.head_dim], VOTERS=voters)
 
 
+def _list(variant: Variant, warps: int) -> Build:
+    return _build("sampled_list", variant, warps, 0, WARPS=warps, CONTROL_BYTES=warps * LIST_BYTES)
+
+
 def sampled_list(variant: Variant) -> Build:
-    own = {"WARPS": LIST_WARPS, "CONTROL_BYTES": LIST_WARPS * LIST_BYTES}
-    return _build("sampled_list", variant, LIST_WARPS, 0, **own)
+    return _list(variant, LIST_WARPS)
+
+
+def wide_sampled_list(variant: Variant) -> Build:
+    """For lists that are too few to fill the GPU. Each then takes fewer steps."""
+    return _list(variant, WIDE_LIST_WARPS)
 
 
 def _teams(variant: Variant) -> dict[str, int]:

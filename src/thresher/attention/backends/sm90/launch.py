@@ -24,6 +24,9 @@ from thresher.policy.rule import BIAS_STEPS, BLOCK_ROWS, MAX_DECODE_ROWS, Phase
 ROW_UNITS = [f"{side}_{name}" for side in "kv" for name in ("unit_bytes", "per_page", "per_row")]
 """See `Source` in load_keys.cuh."""
 
+WIDE_LISTS = 2
+"""The CTAs of the wide list kernel that a multiprocessor holds at once."""
+
 
 def _rows(space: Workspace) -> int:
     """Of a team in decode."""
@@ -84,8 +87,13 @@ def list_sampled(call: Call, space: Workspace, part: Pass) -> Launch:
         return make_lists(call, space, part)
     own = {"counters": call.counters.get(Phase.PREFILL), "floor": space.sizes.rule.prefill_floor}
     arguments = params(call, space, call.skipping.prefill, first_block=part.first_block, **own)
-    kernel = _kernel(builds.sampled_list, call, space)
-    return kernel.launch(part.blocks * call.num_q_heads, arguments)
+    # Both are loaded, so that no later batch compiles one.
+    narrow, wide = (
+        _kernel(b, call, space) for b in (builds.sampled_list, builds.wide_sampled_list)
+    )
+    lists = part.blocks * call.num_q_heads
+    are_few = lists <= WIDE_LISTS * multiprocessors(space.device)
+    return (wide if are_few else narrow).launch(lists, arguments)
 
 
 def attend(call: Call, space: Workspace, part: Pass) -> list[Launch]:

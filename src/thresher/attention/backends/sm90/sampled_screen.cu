@@ -128,6 +128,11 @@ DEVICE void score_keys(const Params& p, Control& control, u32 buffers, u32 turn,
   }
 }
 
+// A short chunk leaves most warpgroups of its bundle without a unit.
+DEVICE void pass_keys(Control& control, u32 turn, int tiles) {
+  FOR_ROLLED (; tiles > 0; tiles -= 2, ++turn) control.k.wait_full(turn), control.k.release(turn);
+}
+
 // An item is (segment of keys, KV head, bundle of UNITS units); neighbours share keys in L2.
 extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
     sampled_screen(const __grid_constant__ Params p) {
@@ -145,10 +150,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
     if (threadIdx.x == 0) control.next[round] = gridDim.x + atomicAdd(p.next_item, 1);
     const int first_unit = item % bundles * UNITS, kv_head = item / bundles % num_kv_heads;
     const Unit own = unit_of(p, first_unit + threadIdx.x / UNIT_LANES % UNITS, kv_head);
-    int request = 0, longest = 0;
+    int request = 0, longest = 0, own_longest = 0;  // of the bundle, and of the warpgroup
     FOR_UNROLLED (int i = 0; i < UNITS; i += 32) {
       const Unit peer = unit_of(p, first_unit + (i + lane) % UNITS, kv_head);
       request = max(request, peer.request), longest = max(longest, peer.end_tile);
+      if ((i + lane) % UNITS * UNIT_LANES / 128 == warp / 4)
+        own_longest = max(own_longest, peer.end_tile);
     }
     const int first_tile = item / bundles / num_kv_heads * SEGMENT_TILES;
     const int end_tile = min(__reduce_max_sync(ALL_LANES, longest), first_tile + SEGMENT_TILES);
@@ -158,8 +165,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
         stream_tiles(base, control.k, turn, p.k_map,
                      p.page_table + __reduce_max_sync(ALL_LANES, request) * p.table_stride,
                      p.page_size, kv_head, first_tile, end_tile);
-      else
+      else if (__any_sync(ALL_LANES, own_longest > first_tile))
         score_keys(p, control, base, turn, own, kv_head, first_tile, end_tile);
+      else
+        pass_keys(control, turn, end_tile - first_tile);
       turn += (end_tile - first_tile + 1) / 2;
     }
     __syncthreads();
