@@ -9,6 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import thresher
+from thresher.integrations.transformers_engine import load_model
+from thresher.models.config import load_config
 from thresher.policy import checkpoint
 from thresher.policy.modelopt import Fit, ScaleFactors
 from thresher.policy.rule import Phase
@@ -169,3 +171,7 @@ def test_without_a_calibration_it_refuses(model_folder):
 def test_importing_thresher_is_enough_in_any_order(imports):
     check = "assert 'thresher' in transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS"
     assert subprocess.run([sys.executable, "-c", f"import {imports}; {check}"]).returncode == 0
+
+
+def test_a_model_that_we_load_takes_no_kernels_from_the_hub(model_folder):
+    assert not load_model(load_config(str(model_folder))).use_kernels

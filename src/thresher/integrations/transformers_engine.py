@@ -72,6 +72,7 @@ def load_model(config: ModelConfig, dtype: str = "auto", trust_remote_code: bool
             dtype=getattr(torch, dtype),
             attn_implementation=NAME,
             use_safetensors=True,
+            use_kernels=False,  # or it may fetch code from the Hub, and run it
             **source,
         )
     except (ImportError, KeyError, OSError, SafetensorError, ValueError) as error:
