@@ -41,7 +41,7 @@ def test_version_2_opens_whole():
     assert np.log2(table[7]) == pytest.approx([-3, -5, -8, -10.5])
 
 
-@pytest.mark.parametrize("name", ["smollm3-3b", "granite-4.0-350m"])
+@pytest.mark.parametrize("name", ["smollm3-3b", "smollm3-3b-yarn", "granite-4.0-350m"])
 def test_the_manual_s_calibrations_open_whole_under_the_default_rule(name):
     path = Path(__file__).parents[2] / "docs/calibrations" / f"{name}.json"
     document, policy = json.loads(path.read_text()), checkpoint.load(path)
