@@ -509,3 +509,16 @@ def test_a_next_turn_is_timed_only_where_the_history_is_cached(caching, turns):
 
     names = [case.name for case in cases([[0] * 8192], 8, caching)]
     assert sum(name.startswith("next turn") for name in names) == turns
+
+
+def test_under_speculation_the_timed_output_completes_a_repeated_passage():
+    from thresher.bench.serving import QUOTE_BEGUN, QUOTED, cases, quoting
+
+    text = list(range(8192))
+    prompt = quoting(text)
+    assert len(prompt) == len(text)
+    assert prompt[:4096] == text[:4096]
+    assert prompt[-QUOTED - QUOTE_BEGUN :] == prompt[-2 * QUOTED - QUOTE_BEGUN : -QUOTED]
+    for speculation in False, True:
+        names = [case.name for case in cases([text], 8, True, speculation)]
+        assert sum("quoting" in name for name in names) == 2 * speculation

@@ -264,7 +264,7 @@ def test_the_keys_copy_follows_shared_and_reused_pages(
 def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypatch):
     """One server stands on both sides."""
     small = {"DECODE_TOKENS": 48, "SHORT_REQUESTS": 2, "SHORT_OUTPUT": 2, "MEDIUM_PROMPT": 1024}
-    small |= {"NEXT_TURNS": (64, 256), "MIXED_REQUESTS": 4, "MIXED_OUTPUT": 2}
+    small |= {"NEXT_TURNS": (64, 256), "MIXED_REQUESTS": 4, "MIXED_OUTPUT": 2, "STEADY_S": 0}
     for name, value in small.items():
         monkeypatch.setattr(serving, name, value)
     flags = "--calibration", sampled_file, *vllm.server_flags(), "--enable-prefix-caching"

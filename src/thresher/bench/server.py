@@ -93,6 +93,9 @@ class Server:
         """By default, vLLM 0.26 does not for a hybrid model."""
         return 'enable_prefix_caching="True"' in self.get("/metrics")
 
+    def speculates(self) -> bool:
+        return "vllm:spec_decode_num_drafts" in self.get("/metrics")
+
     def tiles(self, phase: Phase) -> tuple[int, int]:
         """(seen, skipped) so far; zeros on a stock server."""
         page, pattern = self.get("/metrics"), r'thresher_tiles_{}_total{{.*phase="{}"}} (\d+)'

@@ -24,6 +24,11 @@ NEXT_TURNS = 256, 1024
 LONG_TURNS = 3
 """Of the cases that take seconds each."""
 
+STEADY_S, MOST_TURNS = 10.0, 25
+"""A quick case gets more turns, until it has taken so long or had so many."""
+
+QUOTED, QUOTE_BEGUN = 640, 64
+
 MIXED_REQUESTS, MIXED_AT_ONCE, MIXED_OUTPUT = 16, 8, 200
 
 Texts = Sequence[list[int]]
@@ -78,6 +83,14 @@ def mixed_ms(server: Server, texts: Texts, at_once: int) -> float:
         return _ms(lambda: list(replies(prompts)))
 
 
+def quoting(text: list[int]) -> list[int]:
+    """It ends in the third copy of a passage, which a model then completes. Speculation's gain
+    depends on what is written, so both servers must write the same."""
+    end = len(text) - QUOTED - QUOTE_BEGUN
+    passage = text[end - QUOTED : end]
+    return text[:end] + passage + passage[:QUOTE_BEGUN]
+
+
 def output_token_ms(server: Server, prompts: Texts) -> float:
     """Over the time in which all requests decode together. Each has pages of its own, which a
     later turn finds in the prefix cache."""
@@ -114,7 +127,7 @@ class Case(NamedTuple):
     prepare: Callable[[Server], object] = lambda _: None
 
 
-def cases(texts: Texts, requests: int, caching: bool) -> list[Case]:
+def cases(texts: Texts, requests: int, caching: bool, speculation: bool = False) -> list[Case]:
     """Without prefix `caching`, a next turn would only time the whole prompt again."""
     length, at_once = len(texts[0]), min(requests, MIXED_AT_ONCE)
 
@@ -130,6 +143,8 @@ def cases(texts: Texts, requests: int, caching: bool) -> list[Case]:
     def output_token(count: int) -> Case:
         batch = [texts[i % len(texts)] for i in range(count)]
         name = f"output token, {count} x {length} in"
+        if speculation and length >= 2 * QUOTED + QUOTE_BEGUN:
+            batch, name = list(map(quoting, batch)), f"{name}, quoting"
         return Case(
             Kind.OUTPUT_TOKEN,
             name,
@@ -184,12 +199,14 @@ def bench_serving(
     """Both servers first answer one long request, untimed."""
     for server in (ours, stock):
         server.complete(prompt=texts[0], max_tokens=16)
-    possible = cases(texts, requests, stock.caches_prefixes())
+    possible = cases(texts, requests, stock.caches_prefixes(), stock.speculates())
     for _, name, phase, turns, measure, prepare in (c for c in possible if c.kind in kinds):
         for server in (ours, stock):
             prepare(server)
-        before = ours.tiles(phase)
+        before, began = ours.tiles(phase), time.perf_counter()
         pairs = [(measure(ours, turn), measure(stock, turn)) for turn in track(range(turns), name)]
+        while len(pairs) < MOST_TURNS and time.perf_counter() < began + STEADY_S:
+            pairs.append((measure(ours, len(pairs)), measure(stock, len(pairs))))
         seen, skipped = np.subtract(ours.tiles(phase), before).tolist()
         ms, peer_ms = np.median(pairs, 0).tolist()
         yield Comparison(name, ms, peer_ms, seen, skipped / max(seen, 1))
