@@ -147,7 +147,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
 
   u32 turn = 0;
   for (int item = blockIdx.x, round = 0; item < bundles * num_kv_heads * segments; round ^= 1) {
-    if (threadIdx.x == 0) control.next[round] = gridDim.x + atomicAdd(p.next_item, 1);
     const int first_unit = item % bundles * UNITS, kv_head = item / bundles % num_kv_heads;
     const Unit own = unit_of(p, first_unit + threadIdx.x / UNIT_LANES % UNITS, kv_head);
     int request = 0, longest = 0, own_longest = 0;  // of the bundle, and of the warpgroup
@@ -171,6 +170,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
         pass_keys(control, turn, end_tile - first_tile);
       turn += (end_tile - first_tile + 1) / 2;
     }
+    // The streaming warp claims once it is through, so that a busy CTA takes no idle one's work.
+    if (threadIdx.x == 32 * WARPS) control.next[round] = gridDim.x + atomicAdd(p.next_item, 1);
     __syncthreads();
     item = __shfl_sync(ALL_LANES, control.next[round], 0);
   }

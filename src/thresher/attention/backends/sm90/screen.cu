@@ -112,7 +112,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
 
   u32 turn = 0;
   for (int item = blockIdx.x, round = 0; item < bundles * num_kv_heads * segments; round ^= 1) {
-    if (threadIdx.x == 0) control.next[round] = gridDim.x + atomicAdd(p.next_item, 1);
     const int bundle = item % bundles, kv_head = item / bundles % num_kv_heads;
     const Half peer = half_of(p, bundle, kv_head, threadIdx.x % 32 / 2, threadIdx.x % 2);
     const int first_tile = item / bundles / num_kv_heads * SEGMENT_TILES;
@@ -129,6 +128,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
         score_tiles(p, control, base, turn, bundle, kv_head, warp, first_tile, end_tile);
       turn += (end_tile - first_tile + 1) / 2;
     }
+    // The streaming warp claims once it is through, so that a busy CTA takes no idle one's work.
+    if (threadIdx.x == 32 * WARPS) control.next[round] = gridDim.x + atomicAdd(p.next_item, 1);
     __syncthreads();
     item = __shfl_sync(ALL_LANES, control.next[round], 0);
   }
