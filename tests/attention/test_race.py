@@ -68,10 +68,10 @@ def test_a_node_that_cannot_be_disabled_stays_on_and_other_faults_are_raised(mon
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("switched", [True, False])
-def test_a_replay_leaves_out_what_is_off_and_other_graphs_run_all(switched):
-    x, (double, add) = torch.zeros(1, device="cuda"), (Switch(), Switch())
-    add.on = False
+@pytest.mark.parametrize(("switched", "prunes"), [(True, True), (True, False), (False, True)])
+def test_a_replay_leaves_out_what_is_off_and_other_graphs_run_all(switched, prunes):
+    x, (double, add) = torch.zeros(1, device="cuda"), (Switch("double"), Switch("add"))
+    add.on, double.prunes, add.prunes = False, prunes, prunes
     with switched_graphs():
         ours = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph := ours if switched else torch.cuda.CUDAGraph()):
@@ -85,3 +85,4 @@ def test_a_replay_leaves_out_what_is_off_and_other_graphs_run_all(switched):
         graph.replay()
         results.append(x.clone())
     assert torch.cat(results).tolist() == ([7, 223, 3, 337] if switched else [337] * 4)
+    assert len(ours._pruned) == 2 * (switched and prunes)

@@ -17,6 +17,7 @@ from thresher.attention.backends.triton import backend
 from thresher.attention.backends.triton.order import sort_items
 from thresher.attention.backends.triton.parts import merge_parts
 from thresher.attention.backends.triton.passes import Pass
+from thresher.attention.backends.triton.widen import widen
 from thresher.attention.call import Call
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
@@ -60,6 +61,7 @@ def skip_softmax(head_dim):
             space = Workspace(replace(attention._kernels.space.sizes, hopper=True), q.device)
             sort_items(call, space, part, 132, cuts=True)
             merge_parts(call, space, part)
+            widen(q.to(torch.float8_e4m3fn), torch.ones(8), q.dtype)
         if rule is SAMPLED:
             attention.attend(1, q, copied, torch.empty_like(q), Softmax(0.1))
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
+from triton.tools.disasm import get_sass
+
 from thresher.attention.backends.key_copy import launch as key_copy_launch
 from thresher.attention.backends.sm90 import builds
 from thresher.dsa.backends.sm90 import launch as dsa_launch
@@ -20,10 +23,14 @@ SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}
 
 def check_build(build, capability, *structs):
     """Compiling also checks the offsets of the kernel's arguments, and of `structs`."""
-    _, log = runtime.compile_cubin(build, capability, *structs)
+    cubin, log = runtime.compile_cubin(build, capability, *structs)
     assert build.shared_bytes <= SHARED_BYTES[capability]
     assert "Performance Loss" not in log
     assert "setmaxnreg" not in log
+    if build.starts_early and capability == 90:  # the compiler may move a read-only load
+        before, wait, _ = get_sass(cubin).partition("ACQBULK")
+        assert wait
+        assert not re.search(r"\b(LDG?|STG?|ATOMG?|REDG?|UBLKCP|UTMALDG)\b", before)
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
@@ -84,7 +91,7 @@ def test_dsa_cuda_kernels_fit(capability):
     ("capability", "family", "count"),
     [
         (80, "skip 128", 10),
-        (90, "skip 64", 12),
+        (90, "skip 64", 13),
         (120, "skip 128", 10),
         (120, "skip 256", 10),
         *((capability, "dsa", 9) for capability in SHARED_BYTES),

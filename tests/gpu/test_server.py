@@ -177,7 +177,7 @@ def test_a_dense_request_equals_stock_under_graphs(crowded, crowded_stock):
 def test_graphs_run_only_the_kernels_that_have_requests(crowded, crowded_stock, texts):
     """Steps with none, all and some of their requests ours take turns in the same graph."""
     assert "wins a race on" in crowded.log
-    assert int(probe(crowded, "switched_graphs")) > 0
+    assert int(probe(crowded, "pruned_instances")) > 0
     crowded_stock.wait()
     ours, stock = (check_canary.Client(running.url) for running in (crowded, crowded_stock))
     for lengths in (300, 900), (9000, 12000), (300, 12000), (700, 200):

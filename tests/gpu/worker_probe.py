@@ -19,6 +19,6 @@ class Probe:
         trace = torch.cuda.memory._snapshot()["device_traces"][0]
         return [t["frames"][0]["filename"] for t in trace if t["action"] == "segment_alloc"]
 
-    def switched_graphs(self):
+    def pruned_instances(self):
         gc.unfreeze()  # or vLLM's own objects are not listed
-        return sum(type(own) is SwitchedGraph and bool(own._nodes) for own in gc.get_objects())
+        return sum(len(own._pruned) for own in gc.get_objects() if type(own) is SwitchedGraph)

@@ -22,6 +22,15 @@ using i64 = long long;
 
 constexpr u32 ALL_LANES = 0xffffffff;
 
+// For a kernel whose `Build` starts early: waits until the kernels before it have ended, and lets
+// the next such kernel start. Nothing in global memory may be read or written before this.
+DEVICE void await_turn() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // d[16, 8] += a[16, 16] b[8, 16]^T, by one warp.
 DEVICE void warp_mma(float* d, const u32* a, const u32* b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." DTYPE "." DTYPE

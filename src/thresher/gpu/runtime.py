@@ -40,6 +40,7 @@ class Build(NamedTuple):
     defines: Mapping[str, int]
     threads: int
     shared_bytes: int
+    starts_early: bool = False  # in a graph, before the last kernel has ended; see `await_turn`
 
     @property
     def source(self) -> str:
@@ -78,12 +79,29 @@ def compile_cubin(build: Build, capability: int, *also_check: str) -> tuple[byte
     return bytes(compiled.code), log.getvalue()
 
 
+def _clustered(ctas: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = ctas, 1, 1
+    return attribute
+
+
+def _early() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
 class Kernel:
     """A kernel loaded on the current device."""
 
     def __init__(self, build: Build) -> None:
         self.build, self._device, self._params = build, torch.cuda.current_device(), build.struct()
-        cubin, _ = compile_cubin(build, devices.capability(torch.device("cuda", self._device)))
+        capability = devices.capability(torch.device("cuda", self._device))
+        self._starts_early = build.starts_early and capability >= 90
+        cubin, _ = compile_cubin(build, capability)
         module = checked(driver.cuModuleLoadData(cubin))
         self._function = checked(driver.cuModuleGetFunction(module, build.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -92,28 +110,27 @@ class Kernel:
 
     def launch(self, ctas: int, params: Mapping[str, Any], cluster: int = 1) -> Launch:
         """`cluster` is the number of neighbouring CTAs that see each other's shared memory."""
+        assert cluster == 1 or not self._starts_early
         pointer = ctypes.c_char_p(self._params.pack(params))
 
         def run() -> None:
             stream, arguments = current_stream(self._device), (ctypes.addressof(pointer), 0)
-            if cluster == 1:
+            early = self._starts_early and torch.cuda.is_current_stream_capturing()
+            if cluster == 1 and not early:
                 checked(
                     driver.cuLaunchKernel(
                         self._function, ctas, 1, 1, *self._block, stream, *arguments
                     )
                 )
             else:
-                config = self._clustered(ctas, cluster, stream)
+                config = self._config(ctas, stream, _early() if early else _clustered(cluster))
                 checked(driver.cuLaunchKernelEx(config, self._function, *arguments))
 
         run()
         return run
 
-    def _clustered(self, ctas: int, cluster: int, stream: int) -> Any:
-        attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = attribute.value.clusterDim
-        size.x, size.y, size.z = cluster, 1, 1
+    def _config(self, ctas: int, stream: int, attribute: Any) -> Any:
+        config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._block
         config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [attribute], 1

@@ -1,11 +1,12 @@
 """Work that a CUDA graph holds, and that the host can leave out of a replay.
 
-A kernel that finds nothing to do still costs a few microseconds in every layer.
+A kernel that finds nothing to do still costs a few microseconds in every layer, and a
+disabled node a third of one. So a short graph also gets an instance for each side alone.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, Self
 from unittest.mock import patch
 
@@ -15,8 +16,9 @@ import torch
 class Switch:
     """Its work must be harmless while it is off, since other graphs than ours always run it."""
 
-    def __init__(self) -> None:
-        self.on = True
+    def __init__(self, side: str = "") -> None:
+        self.on, self.side = True, side
+        self.prunes = False  # whether a graph that is captured now is worth more instances
 
     def run(self, work: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         if graph := SwitchedGraph.capturing:
@@ -44,6 +46,7 @@ class SwitchedGraph(torch.cuda.CUDAGraph):
         self.spans: list[tuple[Switch, int, int, list[int]]] = []
         self._nodes: dict[Switch, list[Any]] = defaultdict(list)
         self._on: dict[Switch, bool] = {}
+        self._pruned: dict[tuple[bool, ...], Any] = {}  # by the switches that are on
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
         super().capture_begin(*args, **kwargs)
@@ -59,8 +62,19 @@ class SwitchedGraph(torch.cuda.CUDAGraph):
             for switch, first, end, _ in self.spans:
                 self._nodes[switch] += nodes[first:end]
             self._on = dict.fromkeys(self._nodes, True)
+        if all(switch.prunes for switch in self._nodes):
+            for side in {switch.side for switch in self._nodes}:
+                self._prune(side)
+
+    def _prune(self, side: str) -> None:
+        others = [n for switch, own in self._nodes.items() if switch.side != side for n in own]
+        on = tuple(switch.side == side for switch in self._nodes)
+        with suppress(RuntimeError):  # disabling the nodes gives the same results
+            self._pruned[on] = self.driver.Pruned(self.raw_cuda_graph(), others)
 
     def replay(self) -> None:
+        if pruned := self._pruned.get(tuple(switch.on for switch in self._nodes)):
+            return pruned.replay()
         for switch, on in self._on.items():
             if switch.on != on:
                 self._on[switch] = switch.on

@@ -98,3 +98,10 @@ def writer(device: torch.device) -> Writer:
     """All of a device's backends read the same bytes, so they share it."""
     module = "key_copy.launch" if device.type == "cuda" else "cpu.backend"
     return import_module(f"{__name__}.{module}").write
+
+
+@cache
+def widener(device: torch.device) -> Callable[[Tensor, Tensor, torch.dtype], Tensor]:
+    """Takes an FP8 query, its scales by KV head, and a type. Returns the real query."""
+    module = "triton.widen" if device.type == "cuda" else "cpu.backend"
+    return import_module(f"{__name__}.{module}").widen

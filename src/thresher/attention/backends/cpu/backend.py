@@ -135,3 +135,9 @@ def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> No
         (real,) = torch.where(slots[: len(keys)] >= 0)
         page, row = slots[real] // kv.page_size, slots[real] % kv.page_size
         kv.store(page, row, keys[real], values[real])
+
+
+def widen(query: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """See `backends.widener`."""
+    by_kv_head = query.float().unflatten(1, (len(scales), -1))
+    return (by_kv_head * scales[:, None, None]).flatten(1, 2).to(dtype)

@@ -29,7 +29,7 @@ def store_build(head_dim: int, bf16: bool, bits: int, fp8: bool = False) -> Buil
         "COPY_BITS": bits,
         "FP8": fp8,
     }
-    return Build(__package__, "store", defines, STORE_THREADS, 0)
+    return Build(__package__, "store", defines, STORE_THREADS, 0, starts_early=True)
 
 
 def vote_build(head_dim: int, bf16: bool, softcap: bool, halves: int) -> Build:

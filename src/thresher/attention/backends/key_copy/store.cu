@@ -15,22 +15,45 @@ struct Params {
   int num_heads, page_size;
 };
 
-DEVICE void store_row(unsigned char* pages, i64 offset, const unsigned short* source,
-                      const float* scale) {
-  FOR_UNROLLED (int i = 0; i < WORDS; ++i) {
-    const int piece = 4 * i + threadIdx.x % 4;
-    const uint4 pairs = __ldg((const uint4*)source + piece);
-    if constexpr (FP8) {
-      auto narrow = [unit = __ldg(scale)](u32 pair) {
-        return to_e4m3(unpack(pair).x / unit, unpack(pair).y / unit);
-      };
-      ((uint2*)(pages + offset))[piece] = {narrow(pairs.x) | narrow(pairs.y) << 16,
-                                           narrow(pairs.z) | narrow(pairs.w) << 16};
-    } else {
-      ((uint4*)(pages + 2 * offset))[piece] = pairs;
+// x / divisor as the operator rounds it, from one reciprocal for many quotients. The operator's own
+// code branches, so its quotients would wait for each other.
+struct Divisor {
+  float divisor, reciprocal = __frcp_rn(divisor);
+
+  DEVICE float divide(float x) const {
+    const float rough = x * reciprocal;
+    return fabsf(rough) < INF ? fmaf(fmaf(-rough, divisor, x), reciprocal, rough) : rough;
+  }
+};
+
+// A lane's quarter of a key or a value.
+struct Row {
+  uint4 pieces[WORDS];
+  float unit;
+
+  DEVICE void load(const unsigned short* source, const float* scale) {
+    FOR_UNROLLED (int i = 0; i < WORDS; ++i)
+      pieces[i] = __ldg((const uint4*)source + 4 * i + threadIdx.x % 4);
+    if (FP8) unit = __ldg(scale);
+  }
+
+  DEVICE void store(unsigned char* pages, i64 offset) const {
+    const Divisor by = {FP8 ? unit : 1.f};
+    FOR_UNROLLED (int i = 0; i < WORDS; ++i) {
+      const int piece = 4 * i + threadIdx.x % 4;
+      const uint4 pairs = pieces[i];
+      if constexpr (FP8) {
+        auto narrow = [&](u32 pair) {
+          return to_e4m3(by.divide(unpack(pair).x), by.divide(unpack(pair).y));
+        };
+        ((uint2*)(pages + offset))[piece] = {narrow(pairs.x) | narrow(pairs.y) << 16,
+                                             narrow(pairs.z) | narrow(pairs.w) << 16};
+      } else {
+        ((uint4*)(pages + 2 * offset))[piece] = pairs;
+      }
     }
   }
-}
+};
 
 // See `_four_bits` and `_two_bits` in key_copy.py.
 struct Levels {
@@ -56,10 +79,10 @@ struct Levels {
     }
   }
 
-  DEVICE u32 code(float x) const {
-    const auto [low, step] = from_bfloat16(range);
+  DEVICE u32 code(float x, const Divisor& by_step) const {
+    const float low = from_bfloat16(range).x;
     const bool outer = COPY_BITS == 2 && x * x > mean_square;
-    return COPY_BITS == 4 ? min(__float2uint_rn((x - low) / step), 15u)
+    return COPY_BITS == 4 ? min(__float2uint_rn(by_step.divide(x - low)), 15u)
            : x < 0        ? !outer
                           : 2 + outer;
   }
@@ -69,24 +92,31 @@ extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constan
   const i64 number = ((i64)blockIdx.x * THREADS + threadIdx.x) / 4;
   const int token = min(number / p.num_heads, p.num_tokens - 1), head = number % p.num_heads,
             lane = threadIdx.x % 4;
+  await_turn();
+  // In decode the kernel's time is that of its loads, so all are on their way together.
   const i64 slot = p.slots[token];
   const unsigned short* key = p.keys + token * p.keys_token_stride + head * p.keys_head_stride;
+  Row k, v;
+  if (p.values) {
+    k.load(key, p.k_scale + head * p.k_scale_stride);
+    v.load(p.values + token * p.values_token_stride + head * p.values_head_stride,
+           p.v_scale + head * p.v_scale_stride);
+  }
   float2 values[4 * WORDS];
   load_for_codes(key, values);
   const Levels levels(values);
+  const Divisor by_step = {from_bfloat16(levels.range).y};
   Codes codes = {};
   FOR_UNROLLED (int i = 0; i < 4 * WORDS; ++i)
-    codes.words[i / 4 / FOLD] |= (levels.code(values[i].x) | levels.code(values[i].y) << 16)
-                                 << 4 * (i % 4) + 2 * (i / 4 % FOLD);
+    codes.words[i / 4 / FOLD] |=
+        (levels.code(values[i].x, by_step) | levels.code(values[i].y, by_step) << 16)
+        << 4 * (i % 4) + 2 * (i / 4 % FOLD);
   if (slot < 0 || number >= p.num_tokens * p.num_heads) return;
   const int row = slot % p.page_size, boxes = (p.page_size + BOX - 1) / BOX;
   const i64 page = slot / p.page_size;
   if (p.values) {
-    store_row(p.k, page * p.k_page_stride + row * p.k_row_stride + head * p.k_head_stride, key,
-              p.k_scale + head * p.k_scale_stride);
-    store_row(p.v, page * p.v_page_stride + row * p.v_row_stride + head * p.v_head_stride,
-              p.values + token * p.values_token_stride + head * p.values_head_stride,
-              p.v_scale + head * p.v_scale_stride);
+    k.store(p.k, page * p.k_page_stride + row * p.k_row_stride + head * p.k_head_stride);
+    v.store(p.v, page * p.v_page_stride + row * p.v_row_stride + head * p.v_head_stride);
   }
   unsigned char* box =
       p.key_copy + page * p.copy_stride + ((i64)head * boxes + row / BOX) * BOX_BYTES;

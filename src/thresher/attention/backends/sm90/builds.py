@@ -44,7 +44,7 @@ SAMPLED_DECODE = {
 """Also by a team's rows in eights, since more need more registers. Stages are of 4-bit codes."""
 DECODE_WARPS = {64: 4, 128: 4, 256: 2}
 ATTEND_WARPS = 12
-LIST_WARPS, WIDE_LIST_WARPS = 4, 16
+LIST_WARPS, WIDE_LIST_WARPS = 8, 32
 QUEUE_BYTES, LIST_BYTES = 1024, 2052
 """A warp's share of `Control` in sampled_decode.cu and in sampled_list.cu."""
 
@@ -143,4 +143,5 @@ def sampled_decode(variant: Variant) -> Build:
     stages_bytes = own["COPY_STAGES"] * TILE_KEYS * key_copy_bytes(head_dim, variant.copy_bits)
     own["WARP_BYTES"] = max(stages_bytes, 8 * halves * (head_dim + PARTIAL_TAIL) * 4)
     own["CONTROL_BYTES"] = own["WARPS"] * QUEUE_BYTES
-    return _build("sampled_decode", variant, own["WARPS"], own["WARPS"] * own["WARP_BYTES"], **own)
+    build = _build("sampled_decode", variant, own["WARPS"], own["WARPS"] * own["WARP_BYTES"], **own)
+    return build._replace(starts_early=True)

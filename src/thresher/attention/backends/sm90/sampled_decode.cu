@@ -350,12 +350,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   static_assert(sizeof(Control) <= CONTROL_BYTES);
   Control& control = *(Control*)(buffers + WARPS * WARP_BYTES);
   const int teams = p.num_q_heads / TEAM_HEADS;
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(p.splits + blockIdx.x / teams));
-  const int items = p.totals->splits * teams;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(p.splits + blockIdx.x / teams));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(p.totals));
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (threadIdx.x % 32 < COPY_STAGES)
     barrier_init(control.landed[warp][threadIdx.x % 32], 1), fence_async();
   __syncwarp();
+  await_turn();
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(p.splits + blockIdx.x / teams));
+  const int items = p.totals->splits * teams;
   u32 turn = 0;
   FOR_ROLLED (int item = blockIdx.x; item < items; item = control.next_item) {
     // Heads differ in what they gather, so a multiprocessor's CTAs should not all have the same

@@ -28,6 +28,10 @@ from thresher.policy.rule import Phase
 
 Dense: Any = Any if TYPE_CHECKING else object
 
+PRUNED_REQUESTS = 16
+"""Steps of up to so many are short enough for disabled nodes to show. Their graphs get an instance
+for each side, of a few MiB, unless they hold the ranks' exchanges."""
+
 
 class Planned(NamedTuple):
     """Our part of a step's metadata."""
@@ -63,7 +67,9 @@ class Builder(Dense):
             padding.check_room(kv_cache_spec, self._ours[0].copy_bits)
         self.supports_update_block_table = False
         self._rest = self._ours[0].rest_type(self, arguments, kwargs)
-        self._switches, self._drafts = (Switch(), Switch()), compat.draft_tokens(vllm_config)
+        self._switches = Switch("dense"), Switch("ours")
+        self._drafts = compat.draft_tokens(vllm_config)
+        self._is_only_rank = vllm_config.parallel_config.world_size_across_dp == 1
         self._graphed_rows = compat.graphed_rows(vllm_config)
         self._fewest_graphed = self._graphed_rows * compat.verifies_adaptively(vllm_config)
         self._skips_of: SparseAttention | None = None
@@ -115,12 +121,14 @@ class Builder(Dense):
         if share.any_ours:
             self._idle.clear()
         elif is_step and kind in self._idle:  # a dummy run may be a capture, which needs our part
-            self._idle[kind].copy_(common.seq_lens[: common.num_reqs])
+            self._idle[kind].copy_(_lengths_of(common))
             return self._rest.builder.build(0, common)
         phases, graphed = self._phases(routing, common), common.max_query_len <= self._graphed_rows
         if not phases or not (graphed or share.any_ours):
             return super().build(common_prefix_len, common, fast_build)
         self._switches[0].on, self._switches[1].on = not share.all_ours, share.any_ours
+        for switch in self._switches:
+            switch.prunes = self._is_only_rank and common.num_reqs <= PRUNED_REQUESTS
         if share.any_ours:
             continues = traffic.continues(common, self.device)
             step = Step(batch_of(common), phases, common.max_seq_len, None, continues)
@@ -159,9 +167,14 @@ def _plan(attention: SparseAttention, step: Step, dense: Tensor | None) -> Tenso
     return torch.where(dense, batch.kv_lens, left, out=left)  # a graph reads it at this address
 
 
+def _lengths_of(common: Any) -> Tensor:
+    """A slice costs the host as much as a launch, and is mostly the whole."""
+    lengths, count = common.seq_lens, common.num_reqs
+    return lengths if lengths.shape[0] == count else lengths[:count]
+
+
 def batch_of(common: Any) -> RaggedBatch:
-    kv_lens = common.seq_lens[: common.num_reqs]
-    return RaggedBatch(common.block_table_tensor, common.query_start_loc, kv_lens)
+    return RaggedBatch(common.block_table_tensor, common.query_start_loc, _lengths_of(common))
 
 
 class Impl(Dense):

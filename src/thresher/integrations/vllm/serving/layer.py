@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thresher.attention import backends
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
 from thresher.attention.thresholds import Skipping
@@ -79,6 +80,5 @@ class Layer:
         self, module: Any, query: Tensor, cache: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, PagedKV]:
         if query.dtype != dtype:  # vLLM quantised it, and the kernels widen the cache to meet it
-            query = query.to(dtype)
-            query.unflatten(1, (self.shape[1], -1)).mul_(module._q_scale.view(-1, 1, 1))
+            query = backends.widener(query.device)(query, self._by_head(module._q_scale), dtype)
         return query, self.pages(module, cache)

@@ -3,6 +3,7 @@
 import torch
 from vllm.logger import init_logger
 
+from thresher.attention import backends
 from thresher.attention.api import SparseAttention, with_key_copy
 from thresher.attention.call import Step
 from thresher.integrations.vllm.serving.layer import Layer
@@ -29,6 +30,8 @@ def prewarm(attention: SparseAttention, layers: list[Layer], page_size: int) -> 
     }
     for (phase, kind), layer in variants.items():
         try:
+            if scale is not None:
+                backends.widener(q.device)(q.to(spec.kv_dtype), scale, q.dtype)
             kv = PagedKV(cache, cache, scale, scale)
             kv = with_key_copy(kv, layer.copy_bits)
             attention.plan_step(Step(RaggedBatch(zeros[None], zeros, zeros[:1]), (phase,), 1))
