@@ -264,16 +264,22 @@ def test_the_keys_copy_follows_shared_and_reused_pages(
 def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypatch):
     """One server stands on both sides."""
     small = {"DECODE_TOKENS": 48, "SHORT_REQUESTS": 2, "SHORT_OUTPUT": 2, "MEDIUM_PROMPT": 1024}
-    small |= {"NEXT_TURNS": (64, 256), "MIXED_REQUESTS": 4, "MIXED_OUTPUT": 2, "STEADY_S": 0}
+    small |= {"NEXT_TURNS": (64, 256), "MIXED_REQUESTS": 4, "MIXED_OUTPUT": 2}
     for name, value in small.items():
         monkeypatch.setattr(serving, name, value)
     flags = "--calibration", sampled_file, *vllm.server_flags(), "--enable-prefix-caching"
     with Server(vllm.command("serve", model_folder, *flags), vllm.environment) as server:
         server.wait()
-        rows = serving.bench_serving(server, server, [tiny.tokens(2000)], 2, lambda r, _: r)
-        first, output, short, medium, alone, turn, longer_turn, mixed = rows
         given = server, server, [tiny.tokens(2000)], 2, lambda r, _: r
+        rows = serving.bench_serving(*given, seconds=0)
+        first, output, short, medium, alone, turn, longer_turn, mixed = rows
+        monkeypatch.setattr(serving, "MOST_TURNS", 6)
         assert [row.case for row in serving.bench_serving(*given, ["short"])] == [short.case]
+        longer, _ = serving.bench_serving(*given, ["first-token"], 3600)
+        assert 5 * longer.tiles_seen == 6 * first.tiles_seen
+        with pytest.raises(HTTPError) as refusal:
+            server.complete(prompt=[1], max_tokens=-1)
+        assert "max_tokens" in server.cause_of(refusal.value)
     assert min(row.sparsity for row in (first, output, medium, alone, mixed)) > 0.1
     assert short.tiles_seen == 0
     assert 0 < turn.tiles_seen < longer_turn.tiles_seen < first.tiles_seen / 2  # history is cached

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from thresher.policy.rule import Phase
@@ -54,6 +55,11 @@ class Server:
     @property
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")
+
+    def cause_of(self, error: HTTPError) -> str:
+        """The first exception in its log, since a dead engine's reply names none; or the reply."""
+        logged = re.search(r"ERROR .*\] (\w*Error\b.*)", self.log)
+        return logged[1] if logged else error.read().decode()
 
     def wait(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S

@@ -24,7 +24,7 @@ NEXT_TURNS = 256, 1024
 LONG_TURNS = 3
 """Of the cases that take seconds each."""
 
-STEADY_S, MOST_TURNS = 10.0, 25
+STEADY_S, MOST_TURNS = 10, 25
 """A quick case gets more turns, until it has taken so long or had so many."""
 
 QUOTED, QUOTE_BEGUN = 640, 64
@@ -195,6 +195,7 @@ def bench_serving(
     requests: int,
     track: Track,
     kinds: Collection[Kind] = tuple(Kind),
+    seconds: int = STEADY_S,
 ) -> Iterator[Comparison]:
     """Both servers first answer one long request, untimed."""
     for server in (ours, stock):
@@ -205,7 +206,7 @@ def bench_serving(
             prepare(server)
         before, began = ours.tiles(phase), time.perf_counter()
         pairs = [(measure(ours, turn), measure(stock, turn)) for turn in track(range(turns), name)]
-        while len(pairs) < MOST_TURNS and time.perf_counter() < began + STEADY_S:
+        while len(pairs) < MOST_TURNS and time.perf_counter() < began + seconds:
             pairs.append((measure(ours, len(pairs)), measure(stock, len(pairs))))
         seen, skipped = np.subtract(ours.tiles(phase), before).tolist()
         ms, peer_ms = np.median(pairs, 0).tolist()

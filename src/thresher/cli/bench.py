@@ -5,11 +5,12 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.error import HTTPError
 
 import typer
 
 from thresher.bench.server import Server
-from thresher.bench.serving import DECODE_TOKENS, Kind, bench_serving
+from thresher.bench.serving import DECODE_TOKENS, STEADY_S, Kind, bench_serving
 from thresher.calibration.selection import select
 from thresher.calibration.texts import Split, Tokenizer, builtin_texts
 from thresher.cli import bench_dsa, engines, options, ours, output, prompts
@@ -120,6 +121,7 @@ def _served(
     requests: int,
     flags: list[str],
     kinds: list[Kind],
+    seconds: int,
 ) -> list[Any]:
     shape, max_len = config.attention, len(texts[0]) + DECODE_TOKENS
     token_bytes = 4 * shape.num_layers * shape.num_kv_heads * shape.head_dim
@@ -138,7 +140,12 @@ def _served(
         output.note("Starting both servers.")
         own.wait()
         stock.wait()
-        return list(bench_serving(own, stock, texts, requests, output.track, kinds))
+        try:
+            return list(bench_serving(own, stock, texts, requests, output.track, kinds, seconds))
+        except HTTPError as error:
+            is_own = error.url.startswith(f"{own.url}/")
+            name, server = ("thresher", own) if is_own else ("vllm", stock)
+            raise ThresherError(f"{name} serve failed: {server.cause_of(error)}") from None
 
 
 def _machine(as_json: bool) -> dict[str, Any]:
@@ -212,6 +219,9 @@ def command(
         list[Kind] | None,
         typer.Option("--case", case_sensitive=False, help="Only these, in --serve; repeat it."),
     ] = None,
+    seconds: Annotated[
+        int, typer.Option(min=0, max=3600, help="Repeat each case of --serve for so long.")
+    ] = STEADY_S,
     chart: Annotated[
         Path | None, typer.Option(help="Draw a model's speed-up against KL, by rule, in this SVG.")
     ] = None,
@@ -291,7 +301,7 @@ def command(
         )
     if serve:
         flags = shlex.split(vllm_flags) + ["--trust-remote-code"] * trust_remote_code
-        results = _served(config, settings, texts, requests, flags, kinds or list(Kind))
+        results = _served(config, settings, texts, requests, flags, kinds or list(Kind), seconds)
     else:
         results = _real(config, policy, texts[0], block_size, trust_remote_code)
     _print(results, serve, as_json, policy)
