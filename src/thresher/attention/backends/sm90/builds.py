@@ -29,9 +29,9 @@ SCREEN = {
     256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 64},
 }
 SAMPLED_SCREEN = {
-    64: {"WARPS": 16, "K_STAGES": 6, "SEGMENT_TILES": 32},
-    128: {"WARPS": 16, "K_STAGES": 4, "SEGMENT_TILES": 32},
-    256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 32},
+    64: {"WARPS": 16, "K_STAGES": 6},
+    128: {"WARPS": 16, "K_STAGES": 4},
+    256: {"WARPS": 8, "K_STAGES": 3},
 }
 SAMPLED_DECODE = {
     (64, 1): {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 3},

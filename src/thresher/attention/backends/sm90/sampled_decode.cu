@@ -350,8 +350,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   static_assert(sizeof(Control) <= CONTROL_BYTES);
   Control& control = *(Control*)(buffers + WARPS * WARP_BYTES);
   const int teams = p.num_q_heads / TEAM_HEADS;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(p.splits + blockIdx.x / teams));
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(p.totals));
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (threadIdx.x % 32 < COPY_STAGES)
     barrier_init(control.landed[warp][threadIdx.x % 32], 1), fence_async();

@@ -9,6 +9,7 @@
 constexpr int STEP_KEYS = 128, STEP_BYTES = STEP_KEYS * HEAD_DIM * 2;
 // A quad of lanes holds two voters.
 constexpr int UNIT_QUADS = VOTERS / 2, UNIT_LANES = 4 * UNIT_QUADS, UNITS = WARPS * 32 / UNIT_LANES;
+constexpr int SHORTEST_SEGMENT = 8, LONGEST_SEGMENT = 64;  // tiles
 static_assert(VOTERS == 4 || VOTERS == 8);
 
 struct Params {
@@ -137,11 +138,15 @@ DEVICE void pass_keys(Control& control, u32 turn, int tiles) {
 extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
     sampled_screen(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char buffers[];
-  static_assert(sizeof(Control) <= CONTROL_BYTES && SEGMENT_TILES % 2 == 0 && UNITS <= 64);
+  static_assert(sizeof(Control) <= CONTROL_BYTES && UNITS <= 64);
   Control& control = *(Control*)(buffers + K_STAGES * STEP_BYTES);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int bundles = p.totals->probes * p.group / UNITS, num_kv_heads = p.num_q_heads / p.group;
-  const int segments = (p.totals->prefill_tiles + SEGMENT_TILES - 1) / SEGMENT_TILES;
+  // Long segments load their voters less often, and short ones give every CTA work.
+  const int tiles = p.totals->prefill_tiles;
+  int segment_tiles = SHORTEST_SEGMENT, segments = (tiles + segment_tiles - 1) / segment_tiles;
+  while (segment_tiles < LONGEST_SEGMENT && bundles * num_kv_heads * segments > 2 * gridDim.x)
+    segment_tiles *= 2, segments = (segments + 1) / 2;
   if (threadIdx.x == 0) control.k.init(WARPS), fence_async();
   __syncthreads();
 
@@ -156,8 +161,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
       if ((i + lane) % UNITS * UNIT_LANES / 128 == warp / 4)
         own_longest = max(own_longest, peer.end_tile);
     }
-    const int first_tile = item / bundles / num_kv_heads * SEGMENT_TILES;
-    const int end_tile = min(__reduce_max_sync(ALL_LANES, longest), first_tile + SEGMENT_TILES);
+    const int first_tile = item / bundles / num_kv_heads * segment_tiles;
+    const int end_tile = min(__reduce_max_sync(ALL_LANES, longest), first_tile + segment_tiles);
     if (end_tile > first_tile) {
       const u32 base = shared_address(buffers);
       if (warp == WARPS)

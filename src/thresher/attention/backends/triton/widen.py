@@ -5,31 +5,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-WIDTH = 2048
+from thresher.integers import cdiv, next_power_of_2
+
+TOKENS = 4
 
 
-@triton.jit(do_not_specialize=["scale_stride"], do_not_specialize_on_alignment=["scales"])
+@triton.jit(do_not_specialize=["tokens", "scale_stride"], do_not_specialize_on_alignment=["scales"])
 def _widen(
     query: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
+    tokens: tl.tensor,
     token_stride: tl.tensor,
     scale_stride: tl.tensor,
-    COLUMNS: tl.constexpr,
-    SCALED_COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of a KV head's queries
     WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    real = columns < COLUMNS
-    scale = tl.load(scales + columns // SCALED_COLUMNS * scale_stride, real)
-    values = tl.load(query + token * token_stride + columns, real).to(tl.float32)
-    tl.store(out + token * COLUMNS + columns, values * scale, real)
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    kv_head, column = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
+    real = (token < tokens) & (column < COLUMNS)
+    values = tl.load(query + token * token_stride + kv_head * COLUMNS + column, real)
+    values = values.to(tl.float32) * tl.load(scales + kv_head * scale_stride)
+    tl.store(out + (token * tl.num_programs(1) + kv_head) * COLUMNS + column, values, real)
 
 
 def widen(query: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """`query` is `[tokens, heads, head_dim]`, and `scales` has one for each KV head."""
+    """See `backends.widener`."""
     rows, out = query.flatten(1), torch.empty(query.shape, dtype=dtype, device=query.device)
-    tokens, columns = rows.shape
-    strides, scaled = (rows.stride(0), scales.stride(0)), columns // scales.shape[0]
-    _widen[tokens, triton.cdiv(columns, WIDTH)](rows, scales, out, *strides, columns, scaled, WIDTH)
+    tokens, kv_heads = rows.shape[0], scales.shape[0]
+    strides, columns = (rows.stride(0), scales.stride(0)), rows.shape[1] // kv_heads
+    sizes = columns, next_power_of_2(columns), TOKENS
+    _widen[cdiv(tokens, TOKENS), kv_heads](rows, scales, out, tokens, *strides, *sizes)
     return out
