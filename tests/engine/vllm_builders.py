@@ -115,6 +115,39 @@ def check_what_a_graph_reads(model):
     assert build(builder, [1, 1], [1, 1]).thresher.rest.seq_lens is held
 
 
+def check_a_schedule_is_kept_while_it_would_be_the_same(model):
+    from vllm.v1.attention.backends import flash_attn
+
+    with patch.object(compat, "graphed_rows", return_value=2):
+        builder, _ = builder_over(model, "FLASH_ATTN")
+    dense = builder._rest.builder
+    dense.aot_schedule, dense.use_full_cuda_graph, dense.aot_sliding_window = True, False, (-1, -1)
+    build(builder, [1, 1], [1, 1])
+    build(builder, [2, 1], [2, 1])
+    steps = [
+        ([1, 1], [46, 60], True),
+        ([1, 1], [47, 61], False),
+        ([1, 1], [48, 62], False),
+        ([1, 1], [49, 63], True),
+        ([2, 1], [51, 64], True),
+        ([1, 2], [52, 64], True),
+        ([1, 1], [53, 64], True),
+        ([1, 1], [54, 3000], True),  # the second is ours
+        ([1, 1], [55, 64], True),
+        ([1, 1], [56, 64], True),  # and the step before was planned
+        ([1, 1], [57, 64], False),
+    ]
+    last = None
+    with patch.object(flash_attn, "get_scheduler_metadata", lambda **_: torch.zeros(1)):
+        for q_lens, kv_lens, is_new in steps:
+            begin(builder, q_lens)
+            metadata = build(builder, q_lens, kv_lens)
+            assert metadata.scheduler_metadata is not None
+            assert (metadata.scheduler_metadata is not last) == is_new, kv_lens
+            assert metadata.max_seq_len == max(kv_lens)
+            last = metadata.scheduler_metadata
+
+
 def check_flash_attention(model):
     from vllm.v1.attention.backends import flash_attn
 
@@ -179,6 +212,7 @@ def main(model):
     import_module("vllm.distributed.parallel_state")._TP = SimpleNamespace(rank_in_group=0)
     for check in check_flash_attention, check_what_a_graph_reads, check_triton, check_flashinfer:
         check(model)
+    check_a_schedule_is_kept_while_it_would_be_the_same(model)
     if compat.installed_version().startswith("0.35"):
         check_a_shared_page_s_copy()
 

@@ -122,7 +122,7 @@ class Builder(Dense):
             self._idle.clear()
         elif is_step and kind in self._idle:  # a dummy run may be a capture, which needs our part
             self._idle[kind].copy_(_lengths_of(common))
-            return self._rest.builder.build(0, common)
+            return self._rest.build_whole(common)
         phases, graphed = self._phases(routing, common), common.max_query_len <= self._graphed_rows
         if not phases or not (graphed or share.any_ours):
             return super().build(common_prefix_len, common, fast_build)

@@ -7,8 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thresher.integers import cdiv
 from thresher.integrations.vllm import compat
 from thresher.policy.routing import NEVER, Routing, route
+
+SCHEDULE_KEYS = 16
+"""FlashAttention 3's schedule counts blocks of keys, whose sizes are all multiples of this. In a
+batch of more requests, one of them begins a new block at nearly every step."""
 
 
 class Rest:
@@ -31,13 +36,40 @@ class Rest:
         """`left` has the lengths, with 0 for ours. `dense` marks on the host those kept from us."""
         return self.builder.build(0, common.replace(seq_lens=left))
 
+    def build_whole(self, common: Any) -> Any:
+        """For a step of a graph's size in which no request is ours."""
+        return self.builder.build(0, common)
+
 
 class FlashAttentionRest(Rest):
+    """A small model's steps wait for the host. A step that passes through makes up for our share
+    of that by keeping the last one's schedule, as long as it would get the same."""
+
     takes_padding = is_raced = True
 
     def __init__(self, whole: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         super().__init__(whole, arguments, keywords)
         compat.split_small_batches_only(self.builder, whole.vllm_config)
+        self._host_knows_rows = not compat.verifies_adaptively(whole.vllm_config)
+        self._scheduled: object = None  # what the builder's last schedule depends on
+        self._schedule: Tensor | None = None
+
+    def build(self, common: Any, left: Tensor, routing: Routing, dense: Any) -> Any:
+        self._scheduled = None
+        return super().build(common, left, routing, dense)
+
+    def build_whole(self, common: Any) -> Any:
+        before, self._scheduled = self._scheduled, None
+        if self._host_knows_rows and common.num_reqs <= SCHEDULE_KEYS:
+            blocks = [cdiv(n, SCHEDULE_KEYS) for n in common.seq_lens_cpu_upper_bound.tolist()]
+            self._scheduled = common.query_start_loc_cpu.tolist(), blocks
+        if before is None or before != self._scheduled:
+            metadata = self.builder.build(0, common)
+            self._schedule = metadata.scheduler_metadata
+        else:
+            metadata = self.builder.build(0, common, fast_build=True)
+            metadata.scheduler_metadata = self._schedule
+        return metadata
 
 
 class FlashInferRest(Rest):
