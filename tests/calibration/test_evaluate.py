@@ -21,7 +21,7 @@ from thresher.calibration.quizzes import set_quizzes
 from thresher.calibration.replay import MAX_REQUESTS, segments
 from thresher.calibration.samples import Sample, Window
 from thresher.calibration.tasks import LONG_GENERATION, TASKS, UNMARKED, parse_tasks
-from thresher.calibration.texts import Split, builtin
+from thresher.calibration.texts import Split, Text, builtin
 from thresher.integrations import transformers_engine
 from thresher.integrations.tokenizer import HubTokenizer
 from thresher.integrations.transformers_engine import TransformersEngine
@@ -280,3 +280,16 @@ def test_a_long_generation_is_judged_at_both_ends(engine, policy, tokenizer):
     assert list(result.by_kind) == ["python", "records"]
     assert result.over(1e-9) == ["kl", "kinds.python", "kinds.records", "generation.last_kl"]
     assert result.over(1.0) == result.over(None) == []
+
+
+@pytest.mark.parametrize(("high", "floors"), [(1.0, 2), (-1.0, 4)])
+def test_a_high_floor_is_measured_on_all_texts(
+    high, floors, model_folder, policy, tokenizer, monkeypatch
+):
+    monkeypatch.setattr("thresher.calibration.evaluate.HIGH_FLOOR", high)
+    texts = [Text(tiny.tokens(1024, seed), f"kind {seed}") for seed in range(4)]
+    engine = TransformersEngine(load_config(str(model_folder)))
+    result = evaluate(
+        engine, policy, tokenizer, texts, 1024, decode_tokens=8, questions=0, floor=True
+    )
+    assert (len(result.by_kind), len(result.floor.by_kind)) == (4, floors)

@@ -34,6 +34,9 @@ NOTHING_SKIPPED = ScaleFactors(dict.fromkeys(Phase, Fit(1e-30)))
 FLOOR_TEXTS = 2
 """Dense against dense is measured on this many texts, and on the tasks' first round."""
 
+HIGH_FLOOR = 0.003
+"""A floor of more KL, as an FP8 cache has, counts in a budget, so all texts get one."""
+
 GENERATED_TOKENS = 2048
 JUDGED_SHARE = 8
 """A long generation is judged on its first and its last eighth."""
@@ -227,9 +230,12 @@ def evaluate(
     sides = [_Side(policy), _Side(NOTHING_SKIPPED)] if floor else [_Side(policy)]
     quizzed = [task for task in tasks if task != all_tasks.LONG_GENERATION]
     quizzes = set_quizzes(quizzed, questions, [text.tokens for text in own], length, tokenizer)
+    is_high = False
     for number, text in enumerate(track(own, f"KL at {length}")):
         sample = lay_out(text, [length], tokenizer, decode_tokens=decode_tokens, scored=SCORED_SPAN)
-        outcomes = _compare(engine, sample, sides if number < FLOOR_TEXTS else sides[:1])
+        if floor and number == FLOOR_TEXTS:
+            is_high = summarise(sides[1].outcomes)[0].kl > HIGH_FLOOR
+        outcomes = _compare(engine, sample, sides if number < FLOOR_TEXTS or is_high else sides[:1])
         for side, outcome in zip(sides, outcomes, strict=False):
             side.outcomes.append(outcome)
     if quizzes:
