@@ -511,14 +511,12 @@ def test_a_next_turn_is_timed_only_where_the_history_is_cached(caching, turns):
     assert sum(name.startswith("next turn") for name in names) == turns
 
 
-def test_under_speculation_the_timed_output_completes_a_repeated_passage():
-    from thresher.bench.serving import QUOTE_BEGUN, QUOTED, cases, quoting
+def test_under_speculation_a_long_prompt_ends_in_a_repeated_passage():
+    from thresher.bench.serving import cases, repeating
 
     text = list(range(8192))
-    prompt = quoting(text)
-    assert len(prompt) == len(text)
-    assert prompt[:4096] == text[:4096]
-    assert prompt[-QUOTED - QUOTE_BEGUN :] == prompt[-2 * QUOTED - QUOTE_BEGUN : -QUOTED]
+    assert repeating(text) == text[:7168] + text[7168:7232] * 16
     for speculation in False, True:
         names = [case.name for case in cases([text], 8, True, speculation)]
-        assert sum("quoting" in name for name in names) == 2 * speculation
+        assert "output token, 1 x 512 in" in names
+        assert sum("repeating" in name for name in names) == 2 * speculation

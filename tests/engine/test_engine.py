@@ -272,7 +272,7 @@ def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypat
         server.wait()
         given = server, server, [tiny.tokens(2000)], 2, lambda r, _: r
         rows = serving.bench_serving(*given, seconds=0)
-        first, output, short, medium, alone, turn, longer_turn, mixed = rows
+        first, output, short, medium, alone, short_alone, turn, longer_turn, mixed = rows
         monkeypatch.setattr(serving, "MOST_TURNS", 6)
         assert [row.case for row in serving.bench_serving(*given, ["short"])] == [short.case]
         longer, _ = serving.bench_serving(*given, ["first-token"], 3600)
@@ -281,5 +281,5 @@ def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypat
             server.complete(prompt=[1], max_tokens=-1)
         assert "max_tokens" in server.cause_of(refusal.value)
     assert min(row.sparsity for row in (first, output, medium, alone, mixed)) > 0.1
-    assert short.tiles_seen == 0
+    assert short.tiles_seen == short_alone.tiles_seen == 0
     assert 0 < turn.tiles_seen < longer_turn.tiles_seen < first.tiles_seen / 2  # history is cached

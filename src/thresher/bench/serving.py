@@ -27,7 +27,7 @@ LONG_TURNS = 3
 STEADY_S, MOST_TURNS = 10, 25
 """A quick case gets more turns, until it has taken so long or had so many."""
 
-QUOTED, QUOTE_BEGUN = 640, 64
+PASSAGE, COPIES = 64, 16
 
 MIXED_REQUESTS, MIXED_AT_ONCE, MIXED_OUTPUT = 16, 8, 200
 
@@ -83,12 +83,11 @@ def mixed_ms(server: Server, texts: Texts, at_once: int) -> float:
         return _ms(lambda: list(replies(prompts)))
 
 
-def quoting(text: list[int]) -> list[int]:
-    """It ends in the third copy of a passage, which a model then completes. Speculation's gain
+def repeating(text: list[int]) -> list[int]:
+    """It ends in copies of a short passage, with which a model then goes on. Speculation's gain
     depends on what is written, so both servers must write the same."""
-    end = len(text) - QUOTED - QUOTE_BEGUN
-    passage = text[end - QUOTED : end]
-    return text[:end] + passage + passage[:QUOTE_BEGUN]
+    end = len(text) - PASSAGE * COPIES
+    return text[:end] + text[end : end + PASSAGE] * COPIES
 
 
 def output_token_ms(server: Server, prompts: Texts) -> float:
@@ -140,11 +139,11 @@ def cases(texts: Texts, requests: int, caching: bool, speculation: bool = False)
             lambda server, turn: first_token_ms(server, texts[turn % len(texts)][:tokens]),
         )
 
-    def output_token(count: int) -> Case:
-        batch = [texts[i % len(texts)] for i in range(count)]
-        name = f"output token, {count} x {length} in"
-        if speculation and length >= 2 * QUOTED + QUOTE_BEGUN:
-            batch, name = list(map(quoting, batch)), f"{name}, quoting"
+    def output_token(count: int, tokens: int = length) -> Case:
+        batch = [texts[i % len(texts)][:tokens] for i in range(count)]
+        name = f"output token, {count} x {tokens} in"
+        if speculation and tokens >= PASSAGE * COPIES:  # a shorter prompt is dense on both sides
+            batch, name = list(map(repeating, batch)), f"{name}, repeating"
         return Case(
             Kind.OUTPUT_TOKEN,
             name,
@@ -177,6 +176,7 @@ def cases(texts: Texts, requests: int, caching: bool, speculation: bool = False)
         ),
         *[first_token(MEDIUM_PROMPT)] * (length > 1.5 * MEDIUM_PROMPT),
         *[output_token(1)] * (requests > 1),
+        *[output_token(1, SHORT_PROMPT)] * (length > SHORT_PROMPT),
         *(next_turn(tokens) for tokens in NEXT_TURNS if caching and length > 3 * max(NEXT_TURNS)),
         Case(
             Kind.MIXED,
