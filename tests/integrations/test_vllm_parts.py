@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,10 +11,14 @@ import torch
 from torch.nn.functional import pad
 
 from thresher import ThresherError
+from thresher.attention import backends
 from thresher.integrations.vllm import canary, compat, metrics, serve
 from thresher.integrations.vllm.options import SWITCH, VARIABLE, Options
+from thresher.integrations.vllm.serving.beneath import Rest
+from thresher.integrations.vllm.serving.layer import Layer
 from thresher.integrations.vllm.serving.traffic import REASONS, TAKEN, Traffic
 from thresher.models.config import ModelConfig
+from thresher.paging.cache import PagedKV
 from thresher.policy.lead import Lead
 from thresher.policy.routing import NEVER, Routing
 
@@ -261,3 +266,27 @@ def test_the_metrics_page_gains_the_sum_over_ranks(path):
         assert page.count("# TYPE thresher_tiles_seen_total") == 1
     else:
         assert sent[1]["body"] == b"a\n"
+
+
+def test_a_store_s_launch_is_repeated_only_for_tensors_in_the_same_places(monkeypatch):
+    made, repeated = [], []
+
+    def write(*arguments):
+        made.append(arguments)
+        return partial(repeated.append, len(made))
+
+    monkeypatch.setattr(backends, "writer", lambda _: write)
+    layer = Layer((4, 2, 64), 1.0, 0.0, None, False, Rest, None)
+    kv, other = (PagedKV(*torch.zeros(2, 3, 16, 2, 64)) for _ in range(2))
+    slots, new = torch.arange(9), torch.zeros(2, 8, 2, 64)
+    steps = [
+        (kv, slots[:4], new[0, :4], new[1, :4]),
+        (other, slots[:4], new[0, :4], new[1, :4]),
+        (kv, slots[1:5], new[0, :4], new[1, :4]),
+        (kv, slots[:3], new[0, :4], new[1, :4]),
+        (kv, slots[:4], new[0, ::2], new[1, :4]),
+        (kv, slots[:4], new[0, :4], new[1, 4:]),
+    ]
+    for step in steps * 2:
+        layer.store(*step)
+    assert (len(made), repeated) == (6, [1, 2, 3, 4, 5, 6])

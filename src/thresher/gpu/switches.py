@@ -73,7 +73,7 @@ class SwitchedGraph(torch.cuda.CUDAGraph):
             self._pruned[on] = self.driver.Pruned(self.raw_cuda_graph(), others)
 
     def replay(self) -> None:
-        if pruned := self._pruned.get(tuple(switch.on for switch in self._nodes)):
+        if self._pruned and (pruned := self._pruned.get(tuple(s.on for s in self._nodes))):
             return pruned.replay()
         for switch, on in self._on.items():
             if switch.on != on:

@@ -88,9 +88,10 @@ def choose(spec: Spec, name: str | None = None) -> Choice:
     raise ThresherError(obstacle)
 
 
-Writer = Callable[[PagedKV, Tensor, Tensor, Tensor | None], None]
+Writer = Callable[[PagedKV, Tensor, Tensor, Tensor | None], Launch | None]
 """Takes (kv, slots, keys, values). It stores new keys, `[tokens, num_kv_heads, head_dim]`, in the
-key copy and, if given their values, both in the pages. `slots` are int64, and -1 is not written."""
+key copy and, if given their values, both in the pages. `slots` are int64, and -1 is not written.
+It returns its launch, if it made one."""
 
 
 @cache

@@ -38,10 +38,10 @@ def vote_build(head_dim: int, bf16: bool, softcap: bool, halves: int) -> Build:
     return Build(__package__, "vote", defines, 32 * VOTE[head_dim]["WARPS"], 0)
 
 
-def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> None:
+def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> Launch | None:
     """See `backends.Writer`. With `values`, all rows must be 16-byte aligned."""
     if not (count := min(keys.shape[0], slots.shape[0])):
-        return
+        return None
     _, heads, head_dim = keys.shape
     new_k, new_v = keys.stride(), (keys if values is None else values).stride()
     arguments = cache_params(kv) | {
@@ -57,7 +57,7 @@ def write(kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor | None) -> No
     }
     variant = head_dim, keys.dtype is torch.bfloat16, kv.copy_bits, kv.k_scale is not None
     store = kernel(keys.get_device(), store_build, *variant)
-    store.launch(cdiv(LANES_PER_KEY * count * heads, STORE_THREADS), arguments)
+    return store.launch(cdiv(LANES_PER_KEY * count * heads, STORE_THREADS), arguments)
 
 
 def vote(call: Call, space: Workspace, scores: Tensor | None) -> Launch:

@@ -13,7 +13,6 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionCGSupport
 
-from thresher.attention import backends
 from thresher.attention.api import SparseAttention
 from thresher.attention.call import Step
 from thresher.gpu.switches import Switch
@@ -226,7 +225,7 @@ class Impl(Dense):
     ) -> None:
         if not self.own.copy_bits:
             return super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
-        backends.writer(key.device)(self.own.pages(layer, kv_cache), slot_mapping, key, value)
+        self.own.store(self.own.pages(layer, kv_cache), slot_mapping, key, value)
 
     def forward(
         self,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from thresher.attention import backends
+from thresher.attention.replay import Replays
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
 from thresher.attention.thresholds import Skipping
@@ -41,6 +42,7 @@ class Layer:
     skipping: Skipping = field(default_factory=Skipping)
     stats: TileStats = field(default_factory=TileStats)
     _views: dict[object, PagedKV] = field(default_factory=dict)
+    _stores: Replays = field(default_factory=Replays)
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -71,6 +73,15 @@ class Layer:
             self._views[key] = replace(PagedKV(k, v, *scales), key_copy=copy)
             weakref.finalize(cache, self._views.pop, key, None)
         return self._views[key]
+
+    def store(self, kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Also in steps that pass through. Between two graphs, a small model's step waits for the
+        host in every layer, and finds its tensors where they were the last time."""
+        places = kv.location, location(slots), location(keys), location(values)
+        if self._stores.repeat(self.index, places):
+            return
+        if launch := backends.writer(keys.device)(kv, slots, keys, values):
+            self._stores.remember(self.index, places, [launch])
 
     def copy_keys(self, bits: int) -> None:
         self.copy_bits = bits
