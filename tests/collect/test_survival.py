@@ -36,7 +36,8 @@ def rows():
 
 
 def begun():
-    return [json.loads(line) for line in Path("calls").read_text().splitlines()]
+    """Without a last line that the worker is still writing."""
+    return [json.loads(line) for line in Path("calls").read_text().split("\n")[:-1]]
 
 
 def assert_whole():
