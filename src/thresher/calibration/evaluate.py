@@ -230,12 +230,12 @@ def evaluate(
     sides = [_Side(policy), _Side(NOTHING_SKIPPED)] if floor else [_Side(policy)]
     quizzed = [task for task in tasks if task != all_tasks.LONG_GENERATION]
     quizzes = set_quizzes(quizzed, questions, [text.tokens for text in own], length, tokenizer)
-    is_high = False
+    compared = sides
     for number, text in enumerate(track(own, f"KL at {length}")):
         sample = lay_out(text, [length], tokenizer, decode_tokens=decode_tokens, scored=SCORED_SPAN)
-        if floor and number == FLOOR_TEXTS:
-            is_high = summarise(sides[1].outcomes)[0].kl > HIGH_FLOOR
-        outcomes = _compare(engine, sample, sides if number < FLOOR_TEXTS or is_high else sides[:1])
+        if floor and number == FLOOR_TEXTS and summarise(sides[1].outcomes)[0].kl <= HIGH_FLOOR:
+            compared = sides[:1]
+        outcomes = _compare(engine, sample, compared)
         for side, outcome in zip(sides, outcomes, strict=False):
             side.outcomes.append(outcome)
     if quizzes:

@@ -24,15 +24,12 @@ WIDEN = {64: {}, 128: {"Q_STAGES": 1, "V_STAGES": 3}, 256: {}}
 """With FP8, where a third buffer lets the loaders widen one step while the next arrives."""
 GATHER = {"LOADER_REGISTERS": 56, "CONTROL_BYTES": 3 * CONTROL_BYTES}
 SCREEN = {
-    64: {"WARPS": 16, "K_STAGES": 6, "SEGMENT_TILES": 32},
-    128: {"WARPS": 16, "K_STAGES": 4, "SEGMENT_TILES": 64},
-    256: {"WARPS": 8, "K_STAGES": 3, "SEGMENT_TILES": 64},
-}
-SAMPLED_SCREEN = {
     64: {"WARPS": 16, "K_STAGES": 6},
     128: {"WARPS": 16, "K_STAGES": 4},
     256: {"WARPS": 8, "K_STAGES": 3},
 }
+SEGMENT_TILES = {64: 32, 128: 64, 256: 64}
+"""Of the `screened` rule's screen. The `sampled` rule's sizes its segments as it runs."""
 SAMPLED_DECODE = {
     (64, 1): {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 3},
     (64, 2): {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 2},
@@ -82,13 +79,14 @@ def attend(variant: Variant) -> Build:
 
 
 def _screen(name: str, variant: Variant, **own: int) -> Build:
+    own |= SCREEN[variant.head_dim]
     buffer_bytes = own["K_STAGES"] * 2 * TILE_KEYS * variant.head_dim * 2
     return _build(name, variant, own["WARPS"] + 1, buffer_bytes, **own)
 
 
 def screen(variant: Variant) -> Build:
     apart = variant.query_stride == BLOCK_PROBES
-    return _screen("screen", variant, **SCREEN[variant.head_dim], APART=apart)
+    return _screen("screen", variant, SEGMENT_TILES=SEGMENT_TILES[variant.head_dim], APART=apart)
 
 
 def cluster(variant: Variant) -> Build:
@@ -97,8 +95,7 @@ def cluster(variant: Variant) -> Build:
 
 
 def sampled_screen(variant: Variant) -> Build:
-    voters = BLOCK_ROWS // variant.query_stride
-    return _screen("sampled_screen", variant, **SAMPLED_SCREEN[variant.head_dim], VOTERS=voters)
+    return _screen("sampled_screen", variant, VOTERS=BLOCK_ROWS // variant.query_stride)
 
 
 def _list(variant: Variant, warps: int) -> Build:

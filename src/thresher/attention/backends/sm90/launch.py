@@ -25,7 +25,7 @@ ROW_UNITS = [f"{side}_{name}" for side in "kv" for name in ("unit_bytes", "per_p
 """See `Source` in load_keys.cuh."""
 
 WIDE_LISTS = 2
-"""The CTAs of the wide list kernel that a multiprocessor holds at once."""
+"""The wide list kernel takes a pass of up to so many lists for each multiprocessor."""
 
 
 def _rows(space: Workspace) -> int:
