@@ -18,7 +18,6 @@ from thresher.integrations.vllm.serving.beneath import Rest
 from thresher.integrations.vllm.serving.layer import Layer
 from thresher.integrations.vllm.serving.traffic import REASONS, TAKEN, Traffic
 from thresher.models.config import ModelConfig
-from thresher.paging.cache import PagedKV
 from thresher.policy.lead import Lead
 from thresher.policy.routing import NEVER, Routing
 
@@ -277,7 +276,7 @@ def test_a_store_s_launch_is_repeated_only_for_tensors_in_the_same_places(monkey
 
     monkeypatch.setattr(backends, "writer", lambda _: write)
     layer = Layer((4, 2, 64), 1.0, 0.0, None, False, Rest, None)
-    kv, other = (PagedKV(*torch.zeros(2, 3, 16, 2, 64)) for _ in range(2))
+    kv, other = (torch.zeros(3, 2, 16, 128) for _ in range(2))
     slots, new = torch.arange(9), torch.zeros(2, 8, 2, 64)
     steps = [
         (kv, slots[:4], new[0, :4], new[1, :4]),
@@ -288,5 +287,9 @@ def test_a_store_s_launch_is_repeated_only_for_tensors_in_the_same_places(monkey
         (kv, slots[:4], new[0, :4], new[1, 4:]),
     ]
     for step in steps * 2:
-        layer.store(*step)
+        layer.store(None, *step)
     assert (len(made), repeated) == (6, [1, 2, 3, 4, 5, 6])
+    layer.copy_keys(0)
+    for shape in (3, 2, 16, 128), (1, 2, 48, 128):  # a new cache where one has been freed
+        layer.store(None, kv.detach().view(shape), *steps[0][1:])
+    assert [pages.page_size for pages, *_ in made[6:]] == [16, 48]

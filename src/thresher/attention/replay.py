@@ -31,3 +31,6 @@ class Replays:
         if len(known) == MAX_PER_LAYER:
             del known[next(iter(known))]
         known[key] = launches
+
+    def clear(self) -> None:
+        self._layers.clear()

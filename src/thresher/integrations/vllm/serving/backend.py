@@ -225,7 +225,7 @@ class Impl(Dense):
     ) -> None:
         if not self.own.copy_bits:
             return super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
-        self.own.store(self.own.pages(layer, kv_cache), slot_mapping, key, value)
+        self.own.store(layer, kv_cache, slot_mapping, key, value)
 
     def forward(
         self,

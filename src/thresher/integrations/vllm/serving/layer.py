@@ -26,6 +26,11 @@ def layer_index(name: str) -> int | None:
     return int(numbers[0]) if len(numbers) == 1 else None
 
 
+def _forget(views: dict[object, PagedKV], key: object, stores: Replays) -> None:
+    views.pop(key, None)
+    stores.clear()
+
+
 @dataclass
 class Layer:
     """What vLLM's constructor said of a layer, and what its `Worker` decided for it."""
@@ -71,21 +76,26 @@ class Layer:
             copy = key_copy.in_padding(alias, self.copy_bits) if self.copy_bits else None
             scales = map(self._by_head, (module._k_scale, module._v_scale)) if self.fp8 else ()
             self._views[key] = replace(PagedKV(k, v, *scales), key_copy=copy)
-            weakref.finalize(cache, self._views.pop, key, None)
+            weakref.finalize(cache, _forget, self._views, key, self._stores)
         return self._views[key]
 
-    def store(self, kv: PagedKV, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    def store(
+        self, module: Any, cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+    ) -> None:
         """Also in steps that pass through. Between two graphs, a small model's step waits for the
-        host in every layer, and finds its tensors where they were the last time."""
-        places = kv.location, location(slots), location(keys), location(values)
+        host in every layer, and finds its tensors where they were the last time. Its shape and
+        types never change, so less than each tensor's `location` tells that."""
+        addresses = cache.data_ptr(), slots.data_ptr(), keys.data_ptr(), values.data_ptr()
+        places = addresses, slots.numel(), keys.numel(), keys.stride(), values.stride()
         if self._stores.repeat(self.index, places):
             return
-        if launch := backends.writer(keys.device)(kv, slots, keys, values):
+        if launch := backends.writer(keys.device)(self.pages(module, cache), slots, keys, values):
             self._stores.remember(self.index, places, [launch])
 
     def copy_keys(self, bits: int) -> None:
         self.copy_bits = bits
         self._views.clear()
+        self._stores.clear()
 
     def inputs(
         self, module: Any, query: Tensor, cache: Tensor, dtype: torch.dtype
