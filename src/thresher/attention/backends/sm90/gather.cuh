@@ -111,6 +111,7 @@ struct Gatherer {
         const float high = exp2_fast(logits[n][2 * half + 1] - base);
         sum[half] += low + high, probs[half][n] = pack(low, high);
       }
+      if (__all_sync(ALL_LANES, decay == 1.f)) continue;
       FOR_UNROLLED (int i = 0; i < 2; ++i) {
         const float own = __shfl_sync(ALL_LANES, decay, 8 * member + 4 * i);
         FOR_UNROLLED (int n = 0; n < HEAD_DIM / 16; ++n)

@@ -1,7 +1,7 @@
 // Decode under the `sampled` rule: screen, list and attend in one pass over the key copy.
 //
 // An item is one split of one request for one team. The warps of all the request's splits take
-// its tiles in turn, since the keys that matter lie close together. A warp streams the copy through
+// its boxes in turn, since the keys that matter lie close together. A warp streams the copy through
 // buffers of its own, scores it with 8-bit products, queues the keys that it draws, and attends to
 // them a batch at a time. Some items draw several times the mean, so CTAs claim them as they go.
 #include "attention/backends/key_copy/layout.cuh"
@@ -105,7 +105,9 @@ struct Screen {
     FOR_UNROLLED (int key = 0; key < 2; ++key) {
       const auto [low, step] = from_bfloat16(ranges[8 * key + lane / 4]);
       FOR_UNROLLED (int c = 0; c < COLUMNS; ++c) {
-        const float dot = (__int_as_float(dots[c / 2][2 * key + c % 2]) - ZERO_VALUE) * step;
+        // A step has 8 bits, so its product with ZERO_VALUE is exact.
+        const float dot =
+            fmaf(__int_as_float(dots[c / 2][2 * key + c % 2]), step, -ZERO_VALUE * step);
         result[key][c] = SOFTCAP ? tanh_fast(fmaf(dot, unit[c], low * sum[c])) * p.cap - shift[c]
                                  : fmaf(dot, unit[c], fmaf(low, sum[c], -shift[c]));
       }
@@ -154,8 +156,9 @@ struct Screen {
   }
 };
 
-// A warp's tiles of the key copy, COPY_STAGES of them on their way at any time. The first may be
-// one that it only adds to the seeds. Its lanes look up the boxes of WINDOW tiles at once.
+// A warp's boxes of the key copy, BOXES to a step, and COPY_STAGES steps on their way at any time.
+// The first step may be a tile that it only adds to the seeds. Its lanes look up the boxes of
+// WINDOW steps at once.
 struct Stream {
   static constexpr int WINDOW = 32 / BOXES;
   const Params& p;
@@ -164,8 +167,8 @@ struct Stream {
   unsigned char* buffers;
   u64* landed;
   u32& turn;
-  int kv_len, seed_tile;          // -1 if it has none
-  int first_tile, stride, count;  // the count includes the seed tile
+  int kv_len, seed_tile;         // -1 if it has none
+  int first_box, stride, count;  // the count of steps includes the seed tile
   int requested = 0;
   int2 ahead;  // the lane's page in the next window, and its box in that page
   const unsigned char* source;
@@ -173,8 +176,9 @@ struct Stream {
   // A box past the request's end stands in as its last one, and is masked.
   DEVICE void look_ahead(int first) {
     const int n = first + threadIdx.x % 32 / BOXES - (seed_tile >= 0);
-    const int tile = n < 0 ? seed_tile : first_tile + n * stride;
-    const u32 key = min(tile * TILE_KEYS + (int)threadIdx.x % BOXES * BOX, kv_len - 1);
+    const int own = threadIdx.x % BOXES;
+    const int box = n < 0 ? seed_tile * BOXES + own : first_box + (n * BOXES + own) * stride;
+    const u32 key = min(box * BOX, kv_len - 1);
     ahead = {__ldg(pages + key / page_size_of(p)), (int)(key % page_size_of(p) / BOX)};
   }
 
@@ -201,7 +205,7 @@ struct Stream {
     return buffers + turn % COPY_STAGES * STAGE_BYTES;
   }
 
-  // Once the present tile has been read.
+  // Once the present step has been read.
   DEVICE void advance() {
     __syncwarp();
     request(turn++ % COPY_STAGES);
@@ -286,7 +290,7 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
   const bool seeds_too = seed_tile * TILE_KEYS < split.kv_len;
   const int* pages = p.page_table + split.request * p.table_stride;
   const i64 head_bytes = (i64)((page_size_of(p) + BOX - 1) / BOX) * BOX_BYTES;
-  const int own_tiles = (local - 2 - own + stride) / stride;
+  const int steps = ((local - 1 + stride) * BOXES - 1 - own) / (BOXES * stride);
   Stream stream = {p,
                    pages,
                    p.key_copy + kv_head_of(team) * head_bytes,
@@ -295,9 +299,9 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
                    turn,
                    split.kv_len,
                    seeds_too ? seed_tile : -1,
-                   1 + own,
+                   BOXES + own,
                    stride,
-                   own_tiles + seeds_too};
+                   steps + seeds_too};
   stream.start();
 
   const int first_head = team * TEAM_HEADS;
@@ -319,21 +323,22 @@ DEVICE void attend_split(const Params& p, const WorkItem& split, int number, int
   merge_seeds(p, split, team, control, seeds);
 
   // The last turn only empties the queue, so that `attend` is compiled once.
-  FOR_ROLLED (int tile = 1 + own;; tile += stride) {
-    const bool done = tile >= local;
+  FOR_ROLLED (int box = BOXES + own;; box += BOXES * stride) {
+    const bool done = box >= local * BOXES;
     if (done) queue.pad();
     queue.drain(p, pages, kv_head_of(team), rows);
     if (done) break;
-    const int first = tile * TILE_KEYS + Screen::own_box() * BOX + lane / 4;
+    const int first = (box + Screen::own_box() * stride) * BOX + lane / 4;
+    const bool real = first < local * TILE_KEYS;
     const float2 scores = screen.scores(p, stream.wait(), seeds);
     stream.advance();
     FOR_UNROLLED (int half = 0; half < 2; ++half) {
       const int key = first + 8 * half;
       const float score = half ? scores.y : scores.x;
-      const bool keeps = score >= threshold * draw(salt, key);
+      const bool keeps = real & score >= threshold * draw(salt, key);
       Pick* place = queue.push(keeps);
       if (keeps) *place = {key, fmaxf(log2_fast(threshold) - log2_fast(score), 0.f)};
-      if (p.scores) report(p, split, first_head, key, score);
+      if (p.scores && real) report(p, split, first_head, key, score);
     }
   }
   if (p.counters && lane == 0) {
