@@ -24,8 +24,9 @@ from thresher.policy.rule import BLASST, SAMPLED, SCREENED, Phase
 
 pytest.importorskip("triton")
 from thresher.attention.backends.key_copy.launch import write
+from thresher.attention.backends.sm90.launch import merge_parts
 from thresher.attention.backends.triton import backend as triton_backend
-from thresher.attention.backends.triton import listing, order, padding, parts
+from thresher.attention.backends.triton import items, listing, order, padding, planning
 from thresher.attention.backends.triton.passes import Pass
 
 every_rule = pytest.mark.parametrize("rule", [SCREENED, BLASST], ids=lambda rule: rule.name)
@@ -171,17 +172,25 @@ def test_items_go_longest_first_and_else_by_kv_head(first_block):
     assert items == long + [item for item in rest if item not in long]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_parts_of_long_lists_fit_their_buffers_and_merge(seed):
+def cut_lists(seed):
+    """12 lists of random lengths, in a workspace for Hopper. Returns the call too."""
     torch.manual_seed(seed)
     problem, workers = planted([(300, 1200)], **SMALL, device=DEVICE), 7 + 5 * seed
     layer = Layer(problem, "triton", SAMPLED)
-    call, part, out = call_of(layer), Pass(0, 3, 0), torch.zeros_like(problem.q)
-    space = Workspace(replace(layer.space.sizes, hopper=True, multiprocessors=workers), out.device)
+    call = replace(call_of(layer), out=torch.zeros_like(problem.q))
+    space = Workspace(
+        replace(layer.space.sizes, hopper=True, multiprocessors=workers), call.q.device
+    )
     space.totals, space.blocks = layer.space.totals, layer.space.blocks
-    counts = space.counts.view(-1).copy_(1 + 60_000 * torch.rand(12) ** (1 + seed))
-    order.sort_items(call, space, part, workers, cuts=True)
+    space.counts.view(-1).copy_(1 + 60_000 * torch.rand(12) ** (1 + seed))
+    order.sort_items(call, space, Pass(0, 3, 0), workers, cuts=True)
+    return call, space
 
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_parts_of_long_lists_fit_their_buffers(seed):
+    _, space = cut_lists(seed)
+    counts, workers = space.counts.view(-1), space.sizes.multiprocessors
     (cut, ahead, total), lines = space.cuts[:3].tolist(), space.order[:12].tolist()
     firsts, share = space.first_parts[: cut + 1].tolist(), int(counts.sum()) / workers
     assert (firsts[0], firsts[-1]) == (0, total)
@@ -192,13 +201,34 @@ def test_the_parts_of_long_lists_fit_their_buffers_and_merge(seed):
     assert max(pieces + counts[lines[cut:]].tolist()) < 0.501 * share
     assert max([0, *counts[lines[cut + ahead :]].tolist()]) <= min(pieces)
 
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+def test_the_parts_of_long_lists_merge(seed):
+    call, space = cut_lists(seed)
+    out, lines, firsts = call.out, space.order.tolist(), space.first_parts[: space.cuts[0] + 1]
     outs, sums = space.part_outs.view(out.dtype).normal_(), space.part_sums.normal_(0, 4)
-    parts.merge_parts(replace(call, out=out), space, part)
+    merge_parts(call, space, Pass(0, 3, 0))
     expected = torch.zeros(3, 128, *out.shape[1:], device=DEVICE)
     for line, (a, b) in zip(lines, pairwise(firsts), strict=False):
         shares = (sums[a:b] * math.log(2)).softmax(0)[..., None]
         expected[line // 4, :, line % 4] = (shares * outs[a:b]).sum(0)
     torch.testing.assert_close(out.float(), expected.flatten(0, 1)[:300], atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize(("rows", "ctas"), [(1, 264), (4, 132)])
+@pytest.mark.parametrize("requests", [1, 5, 7, 10, 14])
+def test_decode_s_splits_fill_the_gpu_and_leave_none_for_another_round(requests, rows, ctas):
+    capacity = workspace.Capacity(16, 4, 128, requests, requests * rows, 65536)
+    sizes = workspace.Sizes(capacity, SAMPLED, Routing(rows, 512), 132, hopper=True)
+    space, starts = Workspace(sizes, DEVICE), torch.arange(requests + 1, device=DEVICE).int()
+    kv_lens = (80_000 // max(requests, 2) + starts[1:]).int()
+    planning.fill(space, Step(RaggedBatch(starts[1:, None], starts * rows, kv_lens), (), 65536))
+    splits = space.splits.view(-1, workspace.ITEM_WORDS)[: space.totals[items.TOTAL_SPLITS.value]]
+    assert 0.8 * ctas < 4 * len(splits) <= ctas
+    tiles = splits[:, items.END_TILE.value] - splits[:, items.FIRST_TILE.value]
+    assert tiles.min() > 0
+    assert tiles.sum() == ((kv_lens + 63) // 64).sum()
 
 
 @pytest.mark.gpu

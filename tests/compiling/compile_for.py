@@ -15,7 +15,6 @@ from triton.backends.compiler import GPUTarget
 from thresher.attention.api import SparseAttention
 from thresher.attention.backends.triton import backend
 from thresher.attention.backends.triton.order import sort_items
-from thresher.attention.backends.triton.parts import merge_parts
 from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.backends.triton.widen import widen
 from thresher.attention.call import Call
@@ -60,7 +59,6 @@ def skip_softmax(head_dim):
             call, part = Call(q, kv, q, *[None] * 4), Pass(0, 1, 1)
             space = Workspace(replace(attention._kernels.space.sizes, hopper=True), q.device)
             sort_items(call, space, part, 132, cuts=True)
-            merge_parts(call, space, part)
             widen(q.to(torch.float8_e4m3fn), torch.ones(8), q.dtype)
         if rule is SAMPLED:
             attention.attend(1, q, copied, torch.empty_like(q), Softmax(0.1))

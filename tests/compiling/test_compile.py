@@ -45,6 +45,7 @@ def test_hopper_kernels_fit_and_keep_their_products_asynchronous(head_dim, dtype
         check_build(build(screened), 90, "WorkItem", "Totals", "Cuts")
     for build in (
         builds.attend,
+        builds.merge_parts,
         builds.cluster,
         builds.sampled_screen,
         builds.sampled_list,
@@ -91,7 +92,7 @@ def test_dsa_cuda_kernels_fit(capability):
     ("capability", "family", "count"),
     [
         (80, "skip 128", 10),
-        (90, "skip 64", 13),
+        (90, "skip 64", 12),
         (120, "skip 128", 10),
         (120, "skip 256", 10),
         *((capability, "dsa", 9) for capability in SHARED_BYTES),

@@ -38,10 +38,16 @@ HOPPER_DECODE_CTAS = {64: 3, 128: 2, 256: 3}
 """Of Hopper's decode kernel on one multiprocessor, by head size. It is fastest with about one
 work item and KV head for each; Triton's wants several for each of its programs."""
 
+SAMPLED_DECODE_CTAS = {(64, 1): 3, (64, 2): 2, (128, 1): 2, (128, 2): 1, (256, 1): 1, (256, 2): 1}
+"""The same over the `sampled` rule's key copy, also by a team's rows in eights."""
+
 TRITON_DECODE_ITEMS = 16
 
 SAMPLED_ROUNDS, ROUND_TILES = 4, 96
 """Hopper's sampled decode has up to so many items for each CTA, if each has so many tiles."""
+
+LONE_ROUND_TILES = 192
+"""The same for a CTA alone on its multiprocessor, which idles as an item starts and ends."""
 
 _ITEMSIZE = {"float32": 4, "int32": 4, "int16": 2, "bfloat16": 2, "uint8": 1}
 
@@ -152,15 +158,35 @@ class Sizes:
     def teams(self) -> int:
         return self.capacity.num_q_heads // self.team_heads
 
+    @property
+    def _claims_splits(self) -> bool:
+        return self.hopper and self.rule.decode_keys == 1
+
+    @cached_property
+    def _decode_items(self) -> int:
+        """For each multiprocessor, in a round."""
+        head_dim, rows = self.capacity.head_dim, self.team_heads * self.routing.max_decode_rows
+        if self._claims_splits:
+            return SAMPLED_DECODE_CTAS[head_dim, min(cdiv(rows, 8), 2)]
+        return HOPPER_DECODE_CTAS[head_dim] if self.hopper else TRITON_DECODE_ITEMS
+
     @cached_property
     def target_splits(self) -> int:
         """Decode is cut along the keys into about so many work items, in each of its rounds."""
-        each = HOPPER_DECODE_CTAS[self.capacity.head_dim] if self.hopper else TRITON_DECODE_ITEMS
-        return cdiv(each * self.multiprocessors * 15 // 16, self.teams)
+        return cdiv(self._decode_items * self.multiprocessors * 15 // 16, self.teams)
+
+    @property
+    def round_splits(self) -> int:
+        """The most that run at once, or 0 if a few more than that do no harm."""
+        return self._claims_splits * self._decode_items * self.multiprocessors // self.teams
 
     @property
     def max_rounds(self) -> int:
-        return SAMPLED_ROUNDS if self.hopper and self.rule.decode_keys == 1 else 1
+        return SAMPLED_ROUNDS if self._claims_splits else 1
+
+    @property
+    def round_tiles(self) -> int:
+        return LONE_ROUND_TILES if self._decode_items == 1 else ROUND_TILES
 
     @property
     def max_splits(self) -> int:

@@ -9,7 +9,7 @@ from thresher.attention.backends.params import SIZES
 from thresher.gpu.runtime import Build
 from thresher.integers import cdiv
 from thresher.policy.rule import BLOCK_PROBES, BLOCK_ROWS, TILE_KEYS, key_copy_bytes
-from thresher.policy.workspace import HOPPER_DECODE_CTAS, PARTIAL_TAIL
+from thresher.policy.workspace import HOPPER_DECODE_CTAS, PARTIAL_TAIL, SAMPLED_DECODE_CTAS
 
 CONTROL_BYTES = 1024
 """Shared memory for barriers and the like, after a kernel's buffers."""
@@ -31,15 +31,16 @@ SCREEN = {
 SEGMENT_TILES = {64: 32, 128: 64, 256: 64}
 """Of the `screened` rule's screen. The `sampled` rule's sizes its segments as it runs."""
 SAMPLED_DECODE = {
-    (64, 1): {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 3},
-    (64, 2): {"WARPS": 5, "COPY_STAGES": 3, "CTAS_PER_SM": 2},
-    (128, 1): {"WARPS": 6, "COPY_STAGES": 2, "CTAS_PER_SM": 2},
-    (128, 2): {"WARPS": 8, "COPY_STAGES": 3, "CTAS_PER_SM": 1},
-    (256, 1): {"WARPS": 8, "COPY_STAGES": 2, "CTAS_PER_SM": 1},
-    (256, 2): {"WARPS": 8, "COPY_STAGES": 2, "CTAS_PER_SM": 1},
+    (64, 1): {"WARPS": 5, "COPY_STAGES": 3},
+    (64, 2): {"WARPS": 5, "COPY_STAGES": 3},
+    (128, 1): {"WARPS": 6, "COPY_STAGES": 2},
+    (128, 2): {"WARPS": 8, "COPY_STAGES": 3},
+    (256, 1): {"WARPS": 8, "COPY_STAGES": 2},
+    (256, 2): {"WARPS": 8, "COPY_STAGES": 2},
 }
 """Also by a team's rows in eights, since more need more registers. Stages are of 4-bit codes."""
 DECODE_WARPS = {64: 4, 128: 4, 256: 2}
+MERGE_PARTS = {"WARPS": 4, "AT_ONCE": 8, "CTAS_PER_SM": 6}
 ATTEND_WARPS = 12
 LIST_WARPS, WIDE_LIST_WARPS = 8, 32
 QUEUE_BYTES, LIST_BYTES = 1024, 2052
@@ -76,6 +77,10 @@ def attend(variant: Variant) -> Build:
     own |= WIDEN[variant.head_dim] if variant.fp8 else {}
     rows = own["Q_STAGES"] * BLOCK_ROWS + (own["K_STAGES"] + own["V_STAGES"]) * own["STEP_KEYS"]
     return _build("attend", variant, ATTEND_WARPS, rows * variant.head_dim * 2, **own)
+
+
+def merge_parts(variant: Variant) -> Build:
+    return _build("merge_parts", variant, MERGE_PARTS["WARPS"], 0, CONTROL_BYTES=0, **MERGE_PARTS)
 
 
 def _screen(name: str, variant: Variant, **own: int) -> Build:
@@ -136,6 +141,7 @@ def sampled_decode(variant: Variant) -> Build:
     """A warp's buffers hold its stages, and in the end its result."""
     head_dim, halves = variant.head_dim, cdiv(variant.team_heads * variant.max_rows, 8)
     own = SAMPLED_DECODE[head_dim, halves] | _teams(variant) | {"COPY_BITS": variant.copy_bits}
+    own["CTAS_PER_SM"] = SAMPLED_DECODE_CTAS[head_dim, halves]
     own["COPY_STAGES"] = own["COPY_STAGES"] * 4 // variant.copy_bits
     stages_bytes = own["COPY_STAGES"] * TILE_KEYS * key_copy_bytes(head_dim, variant.copy_bits)
     own["WARP_BYTES"] = max(stages_bytes, 8 * halves * (head_dim + PARTIAL_TAIL) * 4)

@@ -11,7 +11,6 @@ from thresher.attention.backends.sm90.builds import Variant
 from thresher.attention.backends.triton import sampled, screened
 from thresher.attention.backends.triton.listing import make_lists
 from thresher.attention.backends.triton.order import sort_items
-from thresher.attention.backends.triton.parts import merge_parts
 from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.call import Call
 from thresher.attention.workspace import Workspace
@@ -103,6 +102,10 @@ def attend(call: Call, space: Workspace, part: Pass) -> list[Launch]:
         sort_items(call, space, part, multiprocessors(space.device)),
         _launch(builds.attend, call, space, **unused, **whole, **_blocks_of(call, part)),
     ]
+
+
+def merge_parts(call: Call, space: Workspace, part: Pass) -> Launch:
+    return _launch(builds.merge_parts, call, space, first_block=part.first_block)
 
 
 def attend_sampled(call: Call, space: Workspace, part: Pass) -> list[Launch]:

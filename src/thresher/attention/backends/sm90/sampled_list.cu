@@ -29,20 +29,23 @@ struct alignas(16) Scores {
   u32 pairs[OWN_KEYS / 2];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
-    sampled_list(const __grid_constant__ Params p) {
-  extern __shared__ __align__(16) unsigned char shared[];
-  static_assert(sizeof(Control) <= CONTROL_BYTES);
-  Control& control = *(Control*)shared;
-  const int line = gridDim.x - 1 - blockIdx.x, head = line % p.num_q_heads;  // longest first
-  if (p.first_block + line / p.num_q_heads >= p.totals->blocks) return;
-  const WorkItem block = p.blocks[p.first_block + line / p.num_q_heads];
+// A block that is not screened keeps every key, with no bias.
+DEVICE int list_all(int* list, int end) {
+  for (int i = 4 * threadIdx.x; i < end; i += 4 * THREADS) {
+    const int first = end - 1 - i << BIAS_BITS, step = 1 << BIAS_BITS;
+    *(int4*)(list + i) = {first, first - step, first - 2 * step, first - 3 * step};
+  }
+  return end;
+}
+
+DEVICE int list_drawn(const Params& p, Control& control, const WorkItem& block, int line,
+                      int* list) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, end = block.position + block.rows;
+  const int head = line % p.num_q_heads;
   const float threshold = threshold_of(p.thresholds, p.threshold_rows, p.num_q_heads, block, head);
   const float log_threshold = log2_fast(threshold);
   const u32 salt = salt_of(p.layer, p.first_head + head, block.position);
   const Scores* scores = (const Scores*)(p.scores + (i64)line * p.max_entries);
-  int* list = p.lists + (i64)line * p.max_entries;
   const int offset = STEP_KEYS - OWN_KEYS * (threadIdx.x + 1);
   auto load = [&](int first) { return scores[max(first + offset, 0) / OWN_KEYS]; };
 
@@ -81,6 +84,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     }
     count += total;
   }
+  return count;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+    sampled_list(const __grid_constant__ Params p) {
+  extern __shared__ __align__(16) unsigned char shared[];
+  static_assert(sizeof(Control) <= CONTROL_BYTES);
+  Control& control = *(Control*)shared;
+  const int line = gridDim.x - 1 - blockIdx.x;  // longest first
+  if (p.first_block + line / p.num_q_heads >= p.totals->blocks) return;
+  const WorkItem block = p.blocks[p.first_block + line / p.num_q_heads];
+  const int end = block.position + block.rows;
+  int* list = p.lists + (i64)line * p.max_entries;
+  const int count =
+      screened_tiles(block) ? list_drawn(p, control, block, line, list) : list_all(list, end);
   if (threadIdx.x) return;
   p.counts[line] = count;
   if (p.counters) atomicAdd(p.counters, (u64)end), atomicAdd(p.counters + 1, (u64)(end - count));

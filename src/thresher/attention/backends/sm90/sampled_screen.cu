@@ -134,6 +134,14 @@ DEVICE void pass_keys(Control& control, u32 turn, int tiles) {
   FOR_ROLLED (; tiles > 0; tiles -= 2, ++turn) control.k.wait_full(turn), control.k.release(turn);
 }
 
+// Less those that only pad the last request's probes, which are most of a short chunk's.
+DEVICE int count_bundles(const Params& p) {
+  int probes = p.totals->probes;
+  for (u32 padding = ALL_LANES; probes && padding == ALL_LANES; probes -= __popc(padding))
+    padding = __ballot_sync(ALL_LANES, __ldg(p.probes + probes - 32 + threadIdx.x % 32) < 0);
+  return (probes * p.group + UNITS - 1) / UNITS;
+}
+
 // An item is (segment of keys, KV head, bundle of UNITS units); neighbours share keys in L2.
 extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
     sampled_screen(const __grid_constant__ Params p) {
@@ -141,12 +149,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 1)
   static_assert(sizeof(Control) <= CONTROL_BYTES && UNITS <= 64);
   Control& control = *(Control*)(buffers + K_STAGES * STEP_BYTES);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int bundles = p.totals->probes * p.group / UNITS, num_kv_heads = p.num_q_heads / p.group;
+  const int bundles = count_bundles(p), num_kv_heads = p.num_q_heads / p.group;
   // Long segments load their voters less often, and short ones give every CTA work.
   const int tiles = p.totals->prefill_tiles;
-  int segment_tiles = SHORTEST_SEGMENT, segments = (tiles + segment_tiles - 1) / segment_tiles;
-  while (segment_tiles < LONGEST_SEGMENT && bundles * num_kv_heads * segments > 2 * gridDim.x)
-    segment_tiles *= 2, segments = (segments + 1) / 2;
+  const int wanted = max((int)gridDim.x / max(bundles * num_kv_heads, 1), 1);
+  const int segment_tiles =
+      min(max((tiles + 2 * wanted - 1) / (2 * wanted) * 2, SHORTEST_SEGMENT), LONGEST_SEGMENT);
+  const int segments = (tiles + segment_tiles - 1) / segment_tiles;
   if (threadIdx.x == 0) control.k.init(WARPS), fence_async();
   __syncthreads();
 

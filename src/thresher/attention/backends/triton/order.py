@@ -130,6 +130,6 @@ def sort_items(
         num_q_heads=call.num_q_heads,
         workers=workers,
         GROUP=call.group,
-        WIDTH=2048,
-        num_warps=16,
+        WIDTH=512,
+        num_warps=4,
     )

@@ -32,16 +32,19 @@ from thresher.attention.backends.triton.tiles import (
 from thresher.attention.call import Step
 from thresher.attention.workspace import Workspace
 from thresher.gpu.launches import Launch, launch_triton
-from thresher.policy import routing, workspace
+from thresher.policy import routing
 
 MIN_SPLIT_TILES = tl.constexpr(8)
+
+STRETCHES = tl.constexpr(16)
+"""Splits may be up to twice as long as their target, in so many steps."""
 
 # The host's own function. Triton wants its language among the globals of what it compiles,
 # and reads annotations there too.
 _route = triton.jit(FunctionType(routing.route.__code__, globals() | {"Any": tl.tensor}))
 
-_SCALARS = ["num_requests", "max_tokens", "max_kv_len", "target_splits", "max_decode_rows"]
-_SCALARS += ["min_prefill_rows", "min_prefill_len", "min_decode_len"]
+_SCALARS = ["num_requests", "max_tokens", "max_kv_len", "target_splits", "round_splits"]
+_SCALARS += ["max_decode_rows", "min_prefill_rows", "min_prefill_len", "min_decode_len"]
 _SCALARS += ["skip_prefill_len", "skip_decode_len"]
 
 
@@ -110,6 +113,7 @@ def _plan(
     max_tokens: tl.tensor,
     max_kv_len: tl.tensor,
     target_splits: tl.tensor,
+    round_splits: tl.tensor,
     max_decode_rows: tl.tensor,
     min_prefill_rows: tl.tensor,
     min_prefill_len: tl.tensor,
@@ -137,6 +141,15 @@ def _plan(
     rounds = tl.minimum(tl.maximum(all_tiles // (target_splits * ROUND_TILES), 1), MAX_ROUNDS)
     # Even, so that no split cuts a `blasst` tile.
     split_tiles = tl.maximum(tl.cdiv(all_tiles, 2 * rounds * target_splits) * 2, MIN_SPLIT_TILES)
+    if (round_splits > 0) & (all_tiles > 0):  # a few splits too many would cost another round
+        stretched = tl.cdiv(split_tiles * (STRETCHES + tl.arange(0, STRETCHES)), 2 * STRETCHES) * 2
+        counts = tl.zeros([STRETCHES], tl.int32)
+        for start in range(0, num_requests, WIDTH):
+            _b, _p, _t, their_tiles = _work_of(batch, start + lane, num_requests, limits, probing)
+            counts += tl.sum(tl.cdiv(their_tiles[None, :], stretched[:, None]), 1)
+        fits = counts <= rounds * round_splits
+        shortest = tl.min(tl.where(fits, stretched, 2 * split_tiles + 2))
+        split_tiles = tl.where(shortest > 2 * split_tiles, split_tiles, shortest)
     first_block, first_probe, first_split = 0, 0, 0
     for start in range(0, request, WIDTH):
         their_blocks, their_probes, _t, their_tiles = _work_of(
@@ -216,11 +229,12 @@ def fill(space: Workspace, step: Step) -> Launch:
         max_tokens=sizes.capacity.max_tokens,
         max_kv_len=sizes.capacity.max_kv_len,
         target_splits=sizes.target_splits,
+        round_splits=sizes.round_splits,
         **vars(sizes.routing),
         EACH=each,
         TAIL_BLOCKS=tail_blocks,
         MULTIPLE=multiple,
         MAX_ROUNDS=sizes.max_rounds,
-        ROUND_TILES=workspace.ROUND_TILES,
+        ROUND_TILES=sizes.round_tiles,
         WIDTH=128,
     )

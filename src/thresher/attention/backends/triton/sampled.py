@@ -35,7 +35,9 @@ from thresher.policy import rule
 DOT_ROWS = tl.constexpr(16)
 """The fewest that a product can have."""
 
-SEGMENT_TILES, SEED_HEADS, SEED_STAGES = 32, 4, 3
+SEGMENT_TILES, SEED_HEADS, SEED_WARPS = 32, 4, 8
+SEED_NUMBERS = 32768
+"""Of the keys that one step of seeding takes."""
 
 
 @triton.jit
@@ -115,6 +117,7 @@ def _seed_voters(
     HEAD_DIM: tl.constexpr,
     VOTERS: tl.constexpr,
     HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:
     index, kv_head = tl.program_id(0), tl.program_id(2)
     tl.store(next_item, 0, index == 0)
@@ -144,8 +147,10 @@ def _seed_voters(
     seeds = tl.full([HEADS * VOTERS], -INF, tl.float32)
     if sinks is not None:
         seeds = tl.load(sinks + kv_head * GROUP + voter // VOTERS, real, 0.0) * LOG2_E
-    for tile in range(local - 1, tl.cdiv(end, TILE_KEYS)):
-        keys = tl.where(tile < local, 0, tile) * TILE_KEYS + tl.arange(0, TILE_KEYS)
+    before = (local - 1) * TILE_KEYS  # the first tile stands in for the one that starts here
+    for start in range(before, end, KEYS):
+        keys = start + tl.arange(0, KEYS)
+        keys -= tl.where(keys < local * TILE_KEYS, before, 0)
         tile_k = load_tile(k, k_strides, pages, kv_head, keys, end, PAGE_SIZE, HEAD_DIM)
         logits = to_logits(tl.dot(own, tile_k.to(own.dtype).T), scale, cap)
         seeds = add_to_seed(seeds, tl.where(keys[None, :] < end, logits, -INF))
@@ -250,7 +255,9 @@ def seed(call: Call, space: Workspace, part: Pass) -> Launch:
         next_item=space.next_item,
         power=space.sizes.rule.prefill_power,
         HEADS=SEED_HEADS,
-        num_stages=SEED_STAGES if call.head_dim < 256 else 1,
+        KEYS=SEED_NUMBERS // call.head_dim,
+        num_warps=SEED_WARPS,
+        num_stages=1,
     )
 
 
