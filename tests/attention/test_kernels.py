@@ -191,7 +191,7 @@ def cut_lists(seed):
 def test_the_parts_of_long_lists_fit_their_buffers(seed):
     _, space = cut_lists(seed)
     counts, workers = space.counts.view(-1), space.sizes.multiprocessors
-    (cut, ahead, total), lines = space.cuts[:3].tolist(), space.order[:12].tolist()
+    (cut, total, before_even, before_odd), lines = space.cuts.tolist(), space.order[:12].tolist()
     firsts, share = space.first_parts[: cut + 1].tolist(), int(counts.sum()) / workers
     assert (firsts[0], firsts[-1]) == (0, total)
     assert 0 < total <= len(space.part_sums)
@@ -199,7 +199,9 @@ def test_the_parts_of_long_lists_fit_their_buffers(seed):
         int(counts[line]) / (b - a) for line, (a, b) in zip(lines, pairwise(firsts), strict=False)
     ]
     assert max(pieces + counts[lines[cut:]].tolist()) < 0.501 * share
-    assert max([0, *counts[lines[cut + ahead :]].tolist()]) <= min(pieces)
+    for longer, weight in (before_even, 1.5), (before_odd, 0.5):
+        assert (counts[lines[cut : cut + longer]] > 0.9 * weight * share / 4).all()
+        assert (counts[lines[cut + longer :]] <= weight * min(pieces)).all()
 
 
 @pytest.mark.gpu

@@ -16,10 +16,11 @@ struct alignas(16) Totals {
   int prefill_tiles;  // of the longest prefill request
 };
 
-// The first `lists` of a pass's order are cut into `parts` in all. The `ahead` lists after them are
-// longer than a part, and are attended to before the parts.
+// The first `lists` of a pass's order are cut into `parts` in all. Even parts are three times as
+// long as odd ones, so that a pass can end on short items. Of the other lists, `before_even` are
+// longer than an even part and `before_odd` than an odd one, and are attended to before those.
 struct alignas(16) Cuts {
-  int lists, ahead, parts;
+  int lists, parts, before_even, before_odd;
 };
 
 // The queries of a work item.

@@ -200,7 +200,7 @@ class Sizes:
             "totals": TOTALS_WORDS,
             "next_item": 1,
             "next_split": 1,
-            "cuts": 3,
+            "cuts": 4,
             "blocks": blocks * ITEM_WORDS,
             "probes": probes,
             "splits": self.max_splits * ITEM_WORDS,

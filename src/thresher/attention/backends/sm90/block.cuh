@@ -78,13 +78,18 @@ DEVICE int listed(const Params& p, const Item& item, int place) {
   return real ? __ldg(p.lists + (i64)item.list * p.max_entries + place - item.padding) : -1;
 }
 
+// Of the parts before this one, in odd parts.
+DEVICE int length_before(int part) { return 2 * part + part % 2; }
+
 // One warp hands the others item `index`, and copies its queries. Past the last, it has no steps.
 DEVICE Item publish(const Params& p, Control& control, u32 buffers, int index, u32 q_turn) {
   const int num_blocks = min(p.totals->blocks - p.first_block, p.max_blocks);
   const Cuts cuts = GATHERS ? *p.cuts : Cuts{};
-  const int part = index - cuts.ahead;
-  const bool is_part = (u32)part < cuts.parts;
-  int rank = is_part ? -1 : cuts.lists + index - (part < 0 ? 0 : cuts.parts);
+  const int evens = (cuts.parts + 1) / 2, odds = cuts.parts / 2;
+  const int even = index - cuts.before_even, odd = index - cuts.before_odd - evens;
+  const bool is_part = (u32)even < evens || (u32)odd < odds;
+  const int part = odd < 0 ? 2 * even : 2 * odd + 1;
+  int rank = is_part ? -1 : cuts.lists + index - (even < 0 ? 0 : odd < 0 ? evens : cuts.parts);
   if (is_part)
     FOR_ROLLED (int i = threadIdx.x % 32; i - (int)threadIdx.x % 32 < cuts.lists; i += 32)
       rank += __popc(__ballot_sync(ALL_LANES, i < cuts.lists && __ldg(p.first_parts + i) <= part));
@@ -100,10 +105,10 @@ DEVICE Item publish(const Params& p, Control& control, u32 buffers, int index, u
     item.steps = (item.count + STEP_ENTRIES - 1) / STEP_ENTRIES;
     item.padding = GATHERS ? 0 : item.steps * STEP_ENTRIES - item.count;
     if (is_part) {
-      const int first = __ldg(p.first_parts + rank),
-                parts = __ldg(p.first_parts + rank + 1) - first;
-      const int first_step = item.steps * (part - first) / parts;
-      item.steps = item.steps * (part - first + 1) / parts - first_step;
+      const int first = length_before(__ldg(p.first_parts + rank));
+      const int whole = length_before(__ldg(p.first_parts + rank + 1)) - first;
+      const int first_step = item.steps * (length_before(part) - first) / whole;
+      item.steps = item.steps * (length_before(part + 1) - first) / whole - first_step;
       item.padding -= first_step * STEP_ENTRIES;
     }
     if (!GATHERS)

@@ -27,7 +27,9 @@ THRESHOLD_ROW, FIRST_SIBLING, SIBLINGS = _words(
 TOTAL_BLOCKS, TOTAL_PROBES, TOTAL_SPLITS, PREFILL_TILES = _words(
     "Totals", "blocks", "probes", "splits", "prefill_tiles"
 )
-CUT_LISTS, CUT_AHEAD, CUT_PARTS = _words("Cuts", "lists", "ahead", "parts")
+CUT_LISTS, CUT_PARTS, BEFORE_EVEN, BEFORE_ODD = _words(
+    "Cuts", "lists", "parts", "before_even", "before_odd"
+)
 
 
 @triton.jit

@@ -11,7 +11,8 @@ from thresher.attention.backends.triton.arguments import (
     LENGTH_ARGUMENTS,
 )
 from thresher.attention.backends.triton.items import (
-    CUT_AHEAD,
+    BEFORE_EVEN,
+    BEFORE_ODD,
     CUT_LISTS,
     CUT_PARTS,
     TOTAL_BLOCKS,
@@ -25,8 +26,9 @@ from thresher.policy import workspace
 CLASSES = 14
 """Of length, half an octave each, from twice a worker's whole share down. The last has no end."""
 
-CUT_CLASSES, AHEAD_CLASSES = tl.constexpr(4), tl.constexpr(6)
-"""A list of more than half a share is cut into parts, and one of a quarter is as long as a part."""
+CUT_CLASSES, EVEN_CLASSES, ODD_CLASSES = tl.constexpr(4), tl.constexpr(5), tl.constexpr(8)
+"""A list of more than half a share is cut into parts. An even part has about 3/8 of a share, and an
+odd one 1/8."""
 
 SHARE_PARTS = tl.constexpr(workspace.SHARE_PARTS)
 
@@ -91,12 +93,13 @@ def _order(
             cut += is_cut.to(tl.int32)
             their_parts += tl.where(is_cut, count // part_keys, 0)
     place, part = tl.sum(earlier), tl.sum(their_parts)
-    if cuts is not None:  # noqa: SIM102, since Triton decides on the first when it compiles
-        if own == AHEAD_CLASSES:
-            cut_lists = tl.sum(cut)
+    if cuts is not None:
+        cut_lists = tl.sum(cut)
+        tl.store(cuts + BEFORE_EVEN, place - cut_lists, own == EVEN_CLASSES)
+        if own == ODD_CLASSES:
             tl.store(cuts + CUT_LISTS, cut_lists)
-            tl.store(cuts + CUT_AHEAD, place - cut_lists)
             tl.store(cuts + CUT_PARTS, part)
+            tl.store(cuts + BEFORE_ODD, place - cut_lists)
             tl.store(first_parts + cut_lists, part)
     for start in range(0, items, WIDTH):
         item, count = _items(counts, start + lane, blocks, num_q_heads, GROUP)
@@ -104,7 +107,7 @@ def _order(
         places = place + tl.cumsum(member, 0) - 1
         tl.store(order + places, item, member > 0)
         place += tl.sum(member)
-        if cuts is not None:  # noqa: SIM102
+        if cuts is not None:  # noqa: SIM102, since Triton decides on the first when it compiles
             if own < CUT_CLASSES:
                 parts = member * (count // part_keys)
                 tl.store(first_parts + places, part + tl.cumsum(parts, 0) - parts, member > 0)
