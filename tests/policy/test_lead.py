@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import pytest
 
-from thresher.policy.lead import MARGIN, Lead
+from thresher.policy.lead import MARGIN, STEP_MS, Lead
 from thresher.policy.routing import NEVER, Routing
 from thresher.policy.rule import TILE_KEYS, Phase
 from thresher.validation import convert
@@ -28,7 +28,7 @@ def linear(fixed, dense_fixed, kept, asked=None):
 def test_no_step_that_is_taken_is_slower_and_the_crossing_is_found(seed):
     rng, asked = random.Random(seed), []
     fixed, dense_fixed, kept = rng.uniform(1e4, 1e5), rng.uniform(0, 1e4), rng.uniform(0.1, 0.8)
-    lead = Lead.find(linear(fixed, dense_fixed, kept, asked), ROUTING, LIMITS, 1 << 30)
+    lead = Lead.find(linear(fixed, dense_fixed, kept, asked), ROUTING, LIMITS, 1 << 30, 28)
     for table, unit, lost in (
         (lead.prefill, 256, fixed - dense_fixed),
         (lead.decode, 1, fixed - dense_fixed),
@@ -42,10 +42,10 @@ def test_no_step_that_is_taken_is_slower_and_the_crossing_is_found(seed):
 
 
 def test_kernels_that_never_win_and_a_phase_that_is_not_routed_get_nothing():
-    lead = Lead.find(linear(1, 0, 1.1), ROUTING, LIMITS, 1 << 30)
+    lead = Lead.find(linear(1, 0, 1.1), ROUTING, LIMITS, 1 << 30, 28)
     assert {length for _, length in lead.prefill + lead.decode} == {NEVER}
     asked = []
-    lead = Lead.find(linear(0, 0, 0.1, asked), Routing(1, 256, 3072, NEVER), LIMITS, 1 << 30)
+    lead = Lead.find(linear(0, 0, 0.1, asked), Routing(1, 256, 3072, NEVER), LIMITS, 1 << 30, 28)
     assert {length for _, length in lead.decode} == {NEVER}
     assert lead.prefill == [(256 << n, 3072) for n in range(6)]
     assert {phase for phase, _, _ in asked} == {Phase.PREFILL}
@@ -53,7 +53,21 @@ def test_kernels_that_never_win_and_a_phase_that_is_not_routed_get_nothing():
 
 def test_no_race_passes_its_memory():
     asked = []
-    lead = Lead.find(linear(1e5, 0, 0.5, asked), ROUTING, LIMITS, 1 << 18)
+    lead = Lead.find(linear(1e5, 0, 0.5, asked), ROUTING, LIMITS, 1 << 18, 28)
     assert max(size * n for phase, size, n in asked if phase is Phase.DECODE) <= 1 << 18
     assert dict(lead.decode)[2] == NEVER
     assert dict(lead.decode)[4] == 50000
+
+
+def in_ms(phase, size, length):
+    """We save 5 microseconds on every 32,768 keys."""
+    return 0.015 / MARGIN, 0.015 + 0.005 * size * length / 32768
+
+
+@pytest.mark.parametrize("layers", [1, 4, 28, 100])
+def test_decode_is_taken_where_all_layers_together_gain_what_a_step_s_plan_costs(layers):
+    lead = Lead.find(in_ms, ROUTING, LIMITS, 1 << 17, layers)
+    for requests, length in lead.decode:  # with few layers, no race is large enough to win
+        crossing = max(STEP_MS / layers / 0.005 * 32768 / requests, 3072)
+        assert length == (NEVER if crossing > 65536 else pytest.approx(crossing, rel=0.01))
+    assert {length for _, length in lead.prefill} == {3072}

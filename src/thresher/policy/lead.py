@@ -13,6 +13,10 @@ from thresher.policy.rule import TILE_KEYS, Phase
 MARGIN = 1.05
 """Our time counts so many times, since real lists are less even than a race's."""
 
+STEP_MS = 0.25
+"""What it costs the host to plan a decode step. A small model's steps wait for the host, so our
+layers together must gain that much."""
+
 MOST_REQUESTS, LONGEST_RACE = 64, 1 << 17
 """Larger batches and longer requests are taken to fare as these do."""
 
@@ -29,21 +33,18 @@ def _doubling(first: int, last: int) -> list[int]:
 
 
 def _shortest(
-    sizes: Sequence[int], lengths: Sequence[int], gain: Callable[[int, int], float | None]
+    sizes: Sequence[int], lengths: Sequence[int], gain: Callable[[int, int], float]
 ) -> Shortest:
-    """Gains grow with size and with length, so each size starts where the one before it lost.
-    `gain` is None for a race that is too large to run."""
+    """Gains grow with size and with length, so each size starts where the one before it lost."""
     found, best, left = [], NEVER, list(lengths)
     for size in sizes:
         won = None
         while left:
-            if (own := gain(size, left[-1])) is None and left[1:]:
-                left.pop()
-            elif own is not None and own > 0:
+            if (own := gain(size, left[-1])) > 0:
                 best = left.pop()
                 won = best, own
             else:
-                if won and own is not None:
+                if won:
                     best = round(float(np.interp(0, (own, won[1]), (left[-1], won[0]))))
                 break
         found.append((size, best))
@@ -63,18 +64,31 @@ class Lead:
 
     @classmethod
     def find(
-        cls, times: Times, routing: Routing, limits: tuple[int, int, int], most_keys: int
+        cls,
+        times: Times,
+        routing: Routing,
+        limits: tuple[int, int, int],
+        most_keys: int,
+        layers: int,
     ) -> Self:
         """Within `routing`, and the engine's most requests, new tokens and length. No race has over
-        `most_keys` keys."""
+        `most_keys` keys. `times` are of one of the model's `layers`."""
         (requests, tokens, longest), times = limits, cache(times)
 
+        def saved(phase: Phase, size: int, length: int) -> float:
+            """Too many keys count as two halves."""
+            requests = size if phase is Phase.DECODE else 1
+            if requests * length > most_keys:
+                half = (size // 2, length) if requests > 1 else (size, length // 2)
+                return 2 * saved(phase, *half)
+            ours, dense = times(phase, size, length)
+            return dense - MARGIN * ours
+
         def table(phase: Phase, sizes: list[int], beside: bool = False) -> Shortest:
-            def gain(size: int, length: int) -> float | None:
-                if length * (size if phase is Phase.DECODE else 1) > most_keys:
-                    return None
-                ours, dense = times(phase, size, length)
-                return dense - MARGIN * ours - (times(phase, 1, TILE_KEYS)[1] if beside else 0)
+            def gain(size: int, length: int) -> float:
+                planning = STEP_MS / layers if phase is Phase.DECODE else 0
+                launch = times(phase, 1, TILE_KEYS)[1] if beside else 0
+                return saved(phase, size, length) - planning - launch
 
             first = routing.min_length(phase)
             lengths = _doubling(first, max(first, min(longest, LONGEST_RACE)))

@@ -57,24 +57,24 @@ def flash_attention(q: Tensor, kv: PagedKV, batch: RaggedBatch) -> Callable[[], 
     return partial(flash_attn_varlen_func, *given, **pages, causal=True, **own)
 
 
-def _file(spec: Spec, routing: Routing, policy: Calibration) -> Path:
+def _file(spec: Spec, routing: Routing, policy: Calibration, layers: int) -> Path:
     """Named by all that the result depends on."""
     versions = __version__, vllm_version, torch.__version__, torch.cuda.get_device_name(spec.device)
-    work = spec._replace(device=torch.device("cuda")), routing
+    work = spec._replace(device=torch.device("cuda")), routing, layers
     chosen = [(band.length, band.chosen) for band in policy.bands]
     name = hashlib.sha256(repr((FORMAT, versions, work, chosen)).encode()).hexdigest()[:32]
     return Path(envs.VLLM_CACHE_ROOT, "thresher", f"race-{name}.json")
 
 
-def lead(spec: Spec, routing: Routing, policy: Calibration) -> Lead | None:
+def lead(spec: Spec, routing: Routing, policy: Calibration, layers: int) -> Lead | None:
     """None if the race could not be run."""
-    path = _file(spec, routing, policy)
+    path = _file(spec, routing, policy, layers)
     with suppress(ThresherError):
         return convert(read_json(path), Lead)
     try:
         everywhere = replace(routing, min_prefill_len=1, min_decode_len=1)
         race = Race(spec, everywhere, policy.sparsity_at, flash_attention)
-        found = Lead.find(race.times, routing, spec.capacity[3:], most_keys(spec))
+        found = Lead.find(race.times, routing, spec.capacity[3:], most_keys(spec), layers)
     except Exception as error:
         logger.warning("Thresher could not race its kernels, and routes by estimates: %s", error)
         return None

@@ -229,7 +229,8 @@ class Worker:
         for kind, layer in {layer.kind: layer for layer in self.ours.values()}.items():
             spec = self.spec(layer, device, policy.rule)
             if self._races(layer) and (routing := self._routing_for(layer, spec, policy)).phases():
-                self.leads[kind] = racing.lead(spec, routing, policy)
+                layers = sum(other.kind == kind for other in self.ours.values())
+                self.leads[kind] = racing.lead(spec, routing, policy, layers)
         torch.cuda.empty_cache()
 
     def use(self, policy: Policy | None) -> None:
