@@ -2,8 +2,8 @@
 //
 // A thread has 8 columns of one row. It waits for memory and little else, so the loads of AT_ONCE
 // parts are on their way together.
+#include "attention/backends/sm90/stored.cuh"
 #include "attention/plan.cuh"
-#include "gpu/common.cuh"
 
 constexpr int ROW_THREADS = HEAD_DIM / 8, ROWS = 32 * WARPS / ROW_THREADS;
 constexpr int PIECES = BLOCK_ROWS / ROWS;  // of a list
@@ -20,19 +20,15 @@ struct Params {
   int first_block, num_q_heads;
 };
 
-struct alignas(16) Pairs {
-  u32 at[4];
-};
-
-DEVICE Pairs merged(const Params& p, int first, int end, int row, int column) {
+DEVICE Words merged(const Params& p, int first, int end, int row, int column) {
   float top = -INF, total = 0.f, out[8] = {};
   FOR_ROLLED (; first < end; first += AT_ONCE) {
     float log_sums[AT_ONCE], best = top;
-    Pairs values[AT_ONCE];
+    Words values[AT_ONCE];
     FOR_UNROLLED (int i = 0; i < AT_ONCE; ++i) {
       const int own = (first + i) * BLOCK_ROWS + row;
       const bool real = first + i < end;
-      values[i] = real ? *(const Pairs*)(p.part_outs + own * HEAD_DIM + column) : Pairs{};
+      values[i] = real ? *(const Words*)(p.part_outs + own * HEAD_DIM + column) : Words{};
       log_sums[i] = real ? p.part_sums[own] : -INF, best = fmaxf(best, log_sums[i]);
     }
     const float decay = exp2_fast(top - best);
@@ -48,7 +44,7 @@ DEVICE Pairs merged(const Params& p, int first, int end, int row, int column) {
     }
   }
   const float share = __frcp_rn(total);
-  Pairs result;
+  Words result;
   FOR_UNROLLED (int j = 0; j < 4; ++j)
     result.at[j] = pack(out[2 * j] * share, out[2 * j + 1] * share);
   return result;
@@ -63,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     const int column = threadIdx.x % ROW_THREADS * 8, head = line % p.num_q_heads;
     const Block block = block_of(p.blocks[p.first_block + line / p.num_q_heads]);
     if (row < block.rows)
-      *(Pairs*)(p.out + (block.token + row) * p.out_token_stride + head * p.out_head_stride +
+      *(Words*)(p.out + (block.token + row) * p.out_token_stride + head * p.out_head_stride +
                 column) = merged(p, first, end, row, column);
   }
 }
