@@ -184,6 +184,18 @@ def test_a_request_past_a_limit_that_no_one_checked_is_no_request(backend):
     assert left.tolist() == [0, 900, 600]
 
 
+def test_a_plan_made_again_follows_its_tensors(backend):
+    problem = problem_of([(1, 300), (1, 900)])
+    attention = build(threshold=1e-3, backend=backend)
+    lengths, expected = problem.batch.kv_lens, run(attention, problem)[0]
+    lengths.copy_(torch.tensor([200, 70]))
+    left = attention.plan_step(backends.Step(problem.batch, (Phase.DECODE,), 900))
+    lengths.copy_(torch.tensor([300, 900]))
+    attention.plan_again()
+    assert left.tolist() == [0, 0]
+    assert torch.equal(attention.run(0, *problem.tensors[:3]), expected)
+
+
 def test_written_tokens_reach_the_pages_and_the_key_copy():
     problem, attention = problem_of([(1, 900)]), build(threshold=1e-3, decode_screen="int4")
     k, v = problem.kv.k, problem.kv.v

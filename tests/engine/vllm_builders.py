@@ -50,12 +50,17 @@ def begin(builder, q_lens, new=()):
     builder.worker.traffic.begin(scheduled, range(len(q_lens)), range(len(q_lens)))
 
 
-def build(builder, q_lens, kv_lens):
-    """Without `begin`, it is a dummy run."""
+def build(builder, q_lens, kv_lens, buffers=None):
+    """Without `begin`, it is a dummy run. With `buffers`, its tensors stay in their places."""
     from vllm.config import set_current_vllm_config
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
     starts, lengths = torch.tensor([0, *q_lens]).cumsum(0).int(), torch.tensor(kv_lens).int()
+    table = torch.zeros(len(q_lens), 256, dtype=torch.int32)
+    tensors = starts, lengths, table, torch.zeros(sum(q_lens), dtype=torch.int64)
+    if buffers is not None:
+        tensors = [buffers.setdefault(n, own).copy_(own) for n, own in enumerate(tensors)]
+    starts, lengths, table, slots = tensors
     common = CommonAttentionMetadata(
         query_start_loc=starts,
         query_start_loc_cpu=starts,
@@ -65,8 +70,8 @@ def build(builder, q_lens, kv_lens):
         num_actual_tokens=sum(q_lens),
         max_query_len=max(q_lens),
         max_seq_len=max(kv_lens),
-        block_table_tensor=torch.zeros(len(q_lens), 256, dtype=torch.int32),
-        slot_mapping=torch.zeros(sum(q_lens), dtype=torch.int64),
+        block_table_tensor=table,
+        slot_mapping=slots,
     )
     with set_current_vllm_config(builder.vllm_config):
         metadata = builder.build(0, common)
@@ -74,13 +79,16 @@ def build(builder, q_lens, kv_lens):
     return metadata
 
 
+def arrival(row, **extras):
+    asking = SimpleNamespace(extra_args=extras)
+    return SimpleNamespace(
+        req_id=row, sampling_params=asking, prompt_token_ids=[], num_computed_tokens=0
+    )
+
+
 def mixed_step(builder):
     """The fourth request asks for dense attention."""
-    asking = SimpleNamespace(extra_args={"thresher": "dense"})
-    new = SimpleNamespace(
-        req_id=3, sampling_params=asking, prompt_token_ids=[], num_computed_tokens=0
-    )
-    begin(builder, Q_LENS, [new])
+    begin(builder, Q_LENS, [arrival(3, thresher="dense")])
     return build(builder, Q_LENS, KV_LENS).thresher.rest
 
 
@@ -146,6 +154,36 @@ def check_a_schedule_is_kept_while_it_would_be_the_same(model):
             assert (metadata.scheduler_metadata is not last) == is_new, kv_lens
             assert metadata.max_seq_len == max(kv_lens)
             last = metadata.scheduler_metadata
+        begin(builder, [1, 1], [arrival(0)])  # the engine may have slept
+        assert build(builder, [1, 1], [58, 64]).scheduler_metadata is not last
+
+
+def check_like_steps_share_their_metadata(model, graphed_rows):
+    with patch.object(compat, "graphed_rows", return_value=graphed_rows):
+        builder, _ = builder_over(model, "FLASH_ATTN")
+    buffers, last = {}, None
+
+    def is_kept(kv_lens, new=(), is_step=True):
+        nonlocal last
+        if is_step:
+            begin(builder, [1, 1], new)
+        before, last = last, build(builder, [1, 1], kv_lens, buffers)
+        if rest := last.thresher.rest:
+            asked = builder.worker.traffic._rows["dense"]
+            left = [n * (n < 1000 or row in asked) for row, n in enumerate(kv_lens)]
+            assert (rest.seq_lens.tolist(), rest.max_seq_len) == (left, max(kv_lens))
+        return last is before
+
+    assert [is_kept([50 + n, 3006 + n]) for n in range(5)] == [False, True, True, False, True]
+    assert not is_kept([3011, 55])
+    assert [is_kept([3012 + n, 2000 + n]) for n in range(2)] == [False, True]
+    assert not is_kept([3014, 2002], [arrival(1)])
+    assert not is_kept([3015, 2003], is_step=False)
+    assert [is_kept([3015 + n, 2003 + n]) for n in range(2)] == [False, True]
+    buffers.pop(1)
+    assert [is_kept([3017 + n, 2005 + n]) for n in range(2)] == [False, True]
+    assert not is_kept([3019, 2007], [arrival(1, thresher="dense")])
+    assert not is_kept([3020, 2008])
 
 
 def check_flash_attention(model):
@@ -213,6 +251,8 @@ def main(model):
     for check in check_flash_attention, check_what_a_graph_reads, check_triton, check_flashinfer:
         check(model)
     check_a_schedule_is_kept_while_it_would_be_the_same(model)
+    for graphed_rows in 0, 1:
+        check_like_steps_share_their_metadata(model, graphed_rows)
     if compat.installed_version().startswith("0.35"):
         check_a_shared_page_s_copy()
 

@@ -134,7 +134,7 @@ def shared_out(common, modes, drafts, decode_len=4000):
         num_scheduled_tokens=defaultdict(int),
     )
     traffic.begin(scheduled, names, names)
-    *flags, left = traffic.share(common, Routing(4, 256, 4000, decode_len), LEAD, drafts)
+    *flags, left, _ = traffic.share(common, Routing(4, 256, 4000, decode_len), LEAD, drafts)
     counted = {name: count for name, count in traffic.counts().items() if count}
     return (*flags, None if left is None else left.nonzero()[0].tolist()), counted
 
@@ -167,15 +167,16 @@ def test_a_step_is_shared_out_by_the_race(batch, modes, drafts, expected, reason
 def test_a_step_s_bounds_decide_as_its_requests_would():
     """vLLM may give any higher bounds, and with those every request is looked at."""
     rng, outcomes = random.Random(0), set()
-    for _ in range(500):
+    for _ in range(1500):
         rows, longest = rng.choice([(1,), (1, 4), (1, 9, 300, 1024)]), 2000 << rng.randrange(5)
         batch = [(rng.choice(rows), rng.randint(1024, longest)) for _ in range(rng.randint(1, 5))]
-        modes = {0: rng.choice([None, None, "dense", "sparse"])}
         common = common_of(batch + [(0, 0)] * rng.randrange(3))
-        decode_len = rng.choice([4000, 4000, NEVER])
-        by_bounds = shared_out(common, modes, 0, decode_len)
+        mode = rng.choice([None, None, "dense", "sparse"])
+        modes = dict.fromkeys(range(rng.choice([1, common.num_reqs])), mode)
+        given = modes, rng.choice([0, 0, 3, 7]), rng.choice([4000, 4000, NEVER])
+        by_bounds = shared_out(common, *given)
         common.max_query_len = common.max_seq_len = 1 << 20
-        assert by_bounds == shared_out(common, modes, 0, decode_len)
+        assert by_bounds == shared_out(common, *given)
         outcomes |= set(by_bounds[1])
     assert outcomes == {TAKEN, *REASONS} - {"unsupported"}
 

@@ -65,8 +65,10 @@ def in_ms(phase, size, length):
 
 
 @pytest.mark.parametrize("layers", [1, 4, 28, 100])
-def test_decode_is_taken_where_all_layers_together_gain_what_a_step_s_plan_costs(layers):
-    lead = Lead.find(in_ms, ROUTING, LIMITS, 1 << 17, layers)
+def test_drafts_are_taken_where_all_layers_together_gain_what_a_step_s_plan_costs(layers):
+    """Without drafts, steps repeat their plans and cost the host nothing."""
+    assert {n for _, n in Lead.find(in_ms, ROUTING, LIMITS, 1 << 17, layers).decode} == {3072}
+    lead = Lead.find(in_ms, Routing(4, 256, 3072, 3072), LIMITS, 1 << 17, layers)
     for requests, length in lead.decode:  # with few layers, no race is large enough to win
         crossing = max(STEP_MS / layers / 0.005 * 32768 / requests, 3072)
         assert length == (NEVER if crossing > 65536 else pytest.approx(crossing, rel=0.01))

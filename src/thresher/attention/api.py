@@ -319,6 +319,11 @@ class SparseAttention:
         with self._on_device():
             return self._kernels.plan(step) if step.phases else step.batch.kv_lens
 
+    def plan_again(self) -> None:
+        """For an engine whose tensors now hold the next decode step. It costs only the launch."""
+        with self._on_device():
+            self._kernels.plan_again(self._planned)
+
     def _call(
         self,
         layer: int,

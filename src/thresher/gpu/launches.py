@@ -28,5 +28,5 @@ def launch_triton(kernel: Any, grid: tuple[int, int, int], **arguments: Any) -> 
         return lambda: kernel[grid](**arguments)
     values = [arguments[name] for name in kernel.arg_names]
     values = [_address(value) for value in values]
-    device = torch.cuda.current_device()
-    return lambda: compiled[grid](*values, stream=current_stream(device))
+    run, device = compiled[grid], torch.cuda.current_device()
+    return lambda: run(*values, stream=current_stream(device))

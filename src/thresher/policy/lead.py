@@ -14,8 +14,8 @@ MARGIN = 1.05
 """Our time counts so many times, since real lists are less even than a race's."""
 
 STEP_MS = 0.25
-"""What it costs the host to plan a decode step. A small model's steps wait for the host, so our
-layers together must gain that much."""
+"""What it costs the host to plan a decode step that is unlike the one before. With drafts that may
+be every step, so our layers together must then gain that much."""
 
 MOST_REQUESTS, LONGEST_RACE = 64, 1 << 17
 """Larger batches and longer requests are taken to fare as these do."""
@@ -86,7 +86,8 @@ class Lead:
 
         def table(phase: Phase, sizes: list[int], beside: bool = False) -> Shortest:
             def gain(size: int, length: int) -> float:
-                planning = STEP_MS / layers if phase is Phase.DECODE else 0
+                speculates = phase is Phase.DECODE and routing.max_decode_rows > 1
+                planning = STEP_MS / layers if speculates else 0
                 launch = times(phase, 1, TILE_KEYS)[1] if beside else 0
                 return saved(phase, size, length) - planning - launch
 
@@ -112,6 +113,9 @@ class Lead:
         """The mean length from which we win. It never rises with `requests`."""
         return self._by_count[beside][min(requests, MOST_REQUESTS) - 1]
 
+    def wins_decode(self, lengths: list[int], beside: bool) -> bool:
+        return sum(lengths) >= len(lengths) * self.shortest_decode(len(lengths), beside)
+
     def loses(self, q_lens: Any, kv_lens: Any, prefill: Any, decode: Any, others: bool) -> Any:
         """Of a step's requests that are ours in either phase, those that the dense kernel should
         take. `others` is whether it has any already. Decode's go together."""
@@ -119,7 +123,6 @@ class Lead:
         if np.count_nonzero(prefill):
             lost[prefill] = kv_lens[prefill] < _between(self.prefill, q_lens[prefill])
             others = others or bool(lost.any())
-        count = int(np.count_nonzero(decode))
-        if count and sum(kv_lens[decode].tolist()) < count * self.shortest_decode(count, others):
+        if np.count_nonzero(decode) and not self.wins_decode(kv_lens[decode].tolist(), others):
             lost |= decode
         return lost

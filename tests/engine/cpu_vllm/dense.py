@@ -13,9 +13,8 @@ class DenseBuilder(AttentionMetadataBuilder):
 
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
         common = common_attn_metadata
-        spans = pairwise(common.query_start_loc.tolist())
-        requests = zip(spans, common.seq_lens.tolist(), common.block_table_tensor, strict=False)
-        return SimpleNamespace(requests=list(requests))
+        batch = common.query_start_loc, common.seq_lens, common.block_table_tensor
+        return SimpleNamespace(batch=batch, max_seq_len=common.max_seq_len)
 
 
 class DenseImpl(AttentionImpl):
@@ -30,7 +29,10 @@ class DenseImpl(AttentionImpl):
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **_):
         output.zero_()
-        for (start, end), kv_len, pages in attn_metadata.requests if attn_metadata else ():
+        starts, lengths, table = attn_metadata.batch if attn_metadata else torch.empty(3, 0)
+        spans = pairwise(starts.tolist())
+        for (start, end), kv_len, pages in zip(spans, lengths.tolist(), table, strict=False):
+            assert kv_len <= attn_metadata.max_seq_len
             if kv_len == 0:
                 continue
             keys = torch.arange(kv_len)

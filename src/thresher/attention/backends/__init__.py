@@ -39,6 +39,10 @@ class Backend(Protocol):
     def plan(self, step: Step) -> Tensor:
         """Makes the step's work items. Returns `kv_lens` with 0 for the requests that it takes."""
 
+    def plan_again(self, step: Step) -> None:
+        """For the step that was planned last, whose tensors have new values. The lengths that
+        `plan` returned follow them."""
+
     def signature(self, step: Step) -> object:
         """What its launches take from the step, besides tensors' places and shapes."""
 

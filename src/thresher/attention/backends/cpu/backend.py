@@ -74,9 +74,13 @@ class Backend:
         self._spec, self._routing, self._reference = spec, routing, rules.reference(spec.rule)
 
     def plan(self, step: Step) -> Tensor:
-        kv_lens, requests = step.batch.kv_lens.clone(), step.batch.requests()
-        kv_lens[[r.number for r in requests if self._routing.phase(r.q_len, r.kv_len)]] = 0
-        return kv_lens
+        self._left = torch.empty_like(step.batch.kv_lens)
+        self.plan_again(step)
+        return self._left
+
+    def plan_again(self, step: Step) -> None:
+        ours = [r.number for r in step.batch.requests() if self._routing.phase(r.q_len, r.kv_len)]
+        self._left.copy_(step.batch.kv_lens)[ours] = 0
 
     def signature(self, step: Step) -> None:
         return None

@@ -1,6 +1,6 @@
 """Screen, list and attend as launches on a GPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import ClassVar, NamedTuple, Self
@@ -82,6 +82,7 @@ class Backend:
         self.workspace_bytes, self._kernels = sizes.nbytes, self.rules[spec.rule.name]
         self._idle = False  # whether the plan is known to be empty
         self._plans = Replays()
+        self._places: Hashable = None  # of the last plan's tensors; None if it was only a copy
 
     def plan(self, step: Step) -> Tensor:
         """A batch that is too short to take costs only a copy."""
@@ -89,13 +90,19 @@ class Backend:
         left = space.left_kv_lens[: step.batch.num_requests]
         self._idle = step.max_kv_len < min(map(space.sizes.routing.min_length, Phase))
         if self._idle:
+            self._places = None
             if not was_idle:
                 space.totals.zero_()
             return left.copy_(step.batch.kv_lens)
         given = step.batch.cu_seqlens_q, step.batch.kv_lens, step.dense, step.continues
-        if not self._plans.repeat(0, key := tuple(map(location, given))):
-            self._plans.remember(0, key, [planning.fill(space, step)])
+        self._places = tuple(map(location, given))
+        if not self._plans.repeat(0, self._places):
+            self._plans.remember(0, self._places, [planning.fill(space, step)])
         return left
+
+    def plan_again(self, step: Step) -> None:
+        if not self._plans.repeat(0, self._places):
+            self.plan(step)
 
     def signature(self, step: Step) -> object:
         """The screen's grid follows the length."""

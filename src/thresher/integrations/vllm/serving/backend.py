@@ -20,6 +20,7 @@ from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.serving import beneath, padding
 from thresher.integrations.vllm.serving.layer import CACHE_NAMES, FP8_NAMES, Layer
 from thresher.integrations.vllm.serving.prewarm import prewarm
+from thresher.integrations.vllm.serving.traffic import Share
 from thresher.integrations.vllm.serving.worker import Worker
 from thresher.paging.batch import RaggedBatch
 from thresher.policy.routing import LONGEST, Routing
@@ -40,6 +41,14 @@ class Planned(NamedTuple):
     num_tokens: int
     rest: Any  # the dense backend's metadata for the other requests; None if all are ours
     switches: tuple[Switch, Switch]  # whether the dense kernel has requests, and whether we have
+
+
+class Kept(NamedTuple):
+    """A decode step's metadata, for those like it. Making it anew would cost the host more than
+    stock vLLM's does, and a small model's steps wait for the host."""
+
+    likeness: object
+    metadata: Any
 
 
 class Builder(Dense):
@@ -75,6 +84,7 @@ class Builder(Dense):
         self._all_skip: dict[tuple[Phase, ...], bool] = {}
         # While our plan is empty, the lengths that a graph's dense kernel reads, by kind of batch.
         self._idle: dict[tuple[SparseAttention, int, int], Tensor] = {}
+        self._kept: Kept | None = None
         self._last_step = 0
         if (attention := self._attention()) and device.type == "cuda":
             prewarm(attention, self._ours, kv_cache_spec.block_size)
@@ -116,15 +126,29 @@ class Builder(Dense):
         routing, traffic = attention.routing, self.worker.traffic
         share = traffic.share(common, routing, self.worker.leads[self._ours[0].kind], self._drafts)
         is_step, self._last_step = self._last_step != traffic.begun, traffic.begun
+        basis = is_step and share.pattern and self._rest.basis(common)
+        likeness = basis and (attention, share, basis)
+        if self._kept and self._kept.likeness == likeness:
+            return _repeat(self._kept.metadata, common)
+        metadata = self._build(common_prefix_len, common, attention, share, is_step)
+        planned = getattr(metadata, "thresher", None)
+        keeps = likeness and planned and self._all_skip_in(attention, planned.phases)
+        self._kept = Kept(likeness, metadata) if keeps else None
+        return metadata
+
+    def _build(
+        self, prefix_len: int, common: Any, attention: SparseAttention, share: Share, is_step: bool
+    ) -> Any:
+        routing, traffic = attention.routing, self.worker.traffic
         kind = attention, common.num_reqs, common.max_query_len
         if share.any_ours:
             self._idle.clear()
         elif is_step and kind in self._idle:  # a dummy run may be a capture, which needs our part
             self._idle[kind].copy_(_lengths_of(common))
-            return self._rest.build_whole(common)
+            return self._rest.build_whole(common, traffic.arrivals)
         phases, graphed = self._phases(routing, common), common.max_query_len <= self._graphed_rows
         if not phases or not (graphed or share.any_ours):
-            return super().build(common_prefix_len, common, fast_build)
+            return super().build(prefix_len, common)
         self._switches[0].on, self._switches[1].on = not share.all_ours, share.any_ours
         for switch in self._switches:
             switch.prunes = self._is_only_rank and common.num_reqs <= PRUNED_REQUESTS
@@ -142,7 +166,7 @@ class Builder(Dense):
             if not share.any_ours:
                 self._idle[kind] = left
         else:
-            metadata = super().build(common_prefix_len, common, fast_build)
+            metadata = super().build(prefix_len, common)
         metadata.thresher = Planned(
             attention, phases, common.num_actual_tokens, rest, self._switches
         )
@@ -154,6 +178,15 @@ class Builder(Dense):
         if phases not in self._all_skip:
             self._all_skip[phases] = all(layer.skipping.skips_in(phases) for layer in self._layers)
         return self._all_skip[phases]
+
+
+def _repeat(metadata: Any, common: Any) -> Any:
+    planned: Planned = metadata.thresher
+    planned.attention.plan_again()
+    metadata.max_seq_len = common.max_seq_len
+    if planned.rest is not None:
+        planned.rest.max_seq_len = common.max_seq_len
+    return metadata
 
 
 def _plan(attention: SparseAttention, step: Step, dense: Tensor | None) -> Tensor:

@@ -36,9 +36,15 @@ class Rest:
         """`left` has the lengths, with 0 for ours. `dense` marks on the host those kept from us."""
         return self.builder.build(0, common.replace(seq_lens=left))
 
-    def build_whole(self, common: Any) -> Any:
-        """For a step of a graph's size in which no request is ours."""
+    def build_whole(self, common: Any, arrivals: int) -> Any:
+        """For a step of a graph's size in which no request is ours. Nothing is kept from before
+        the last of the `arrivals`, since the engine may have slept and lost its buffers."""
         return self.builder.build(0, common)
+
+    def basis(self, common: Any) -> object:
+        """Decode steps that are shared out alike, and have the same basis, can have the same
+        metadata but for `max_seq_len`. None if that is not known."""
+        return None
 
 
 class FlashAttentionRest(Rest):
@@ -58,11 +64,20 @@ class FlashAttentionRest(Rest):
         self._scheduled = None
         return super().build(common, left, routing, dense)
 
-    def build_whole(self, common: Any) -> Any:
+    def basis(self, common: Any) -> object:
+        """A schedule is right for any lengths, as long as the longest has as many blocks."""
+        if not self._host_knows_rows:
+            return None
+        table = common.block_table_tensor
+        read = table, common.seq_lens, common.query_start_loc, common.slot_mapping
+        sizes = table.shape, common.num_actual_tokens, cdiv(common.max_seq_len, SCHEDULE_KEYS)
+        return sizes, [tensor.data_ptr() for tensor in read]
+
+    def build_whole(self, common: Any, arrivals: int) -> Any:
         before, self._scheduled = self._scheduled, None
         if self._host_knows_rows and common.num_reqs <= SCHEDULE_KEYS:
             blocks = [cdiv(n, SCHEDULE_KEYS) for n in common.seq_lens_cpu_upper_bound.tolist()]
-            self._scheduled = common.query_start_loc_cpu.tolist(), blocks
+            self._scheduled = arrivals, common.query_start_loc_cpu.tolist(), blocks
         if before is None or before != self._scheduled:
             metadata = self.builder.build(0, common)
             self._schedule = metadata.scheduler_metadata

@@ -35,6 +35,7 @@ class Share(NamedTuple):
     any_ours: bool
     all_ours: bool  # surely
     left: np.ndarray | None = None  # bool `[requests]`, those to keep from a plan of the others
+    pattern: object = None  # of a decode step; another's is equal if it is shared out alike
 
 
 NONE_OURS = Share(False, False)
@@ -47,13 +48,23 @@ def _on(device: torch.device, host: np.ndarray) -> Tensor:
     return staged.to(device, non_blocking=True)
 
 
+def _is_sure(lengths: Any, routing: Routing, drafts: int) -> bool:
+    """That decoding requests of these lengths are ours. With drafts, the device may find one
+    shorter, or give it more of them."""
+    if not (drafts and len(lengths)):
+        return True
+    return drafts < routing.max_decode_rows and min(lengths) >= routing.min_decode_len + DRAFT_SLACK
+
+
 class Traffic:
     """The host counts, from its own lengths. Speculation can leave those a few tokens too high."""
 
     def __init__(self) -> None:
         self.begun = 0  # steps, of which dummy runs are none
+        self.arrivals = 0  # steps that brought new requests
         self._modes: dict[str, str] = {}  # of the requests that name one
         self._rows: dict[str, list[int]] = {mode: [] for mode in canary.MODES}  # of the batch
+        self._all_sparse = False  # whether all its rows name that mode
         self._mask: tuple[bytes, Tensor] | None = None
         self._prompt_lens: dict[str, int] = {}  # of the prompts that are cut into chunks
         self._chunked: list[tuple[str, int]] = []  # those in the batch, with their rows
@@ -67,6 +78,7 @@ class Traffic:
         self.begun += 1
         self._counts[UNSUPPORTED] += self._unseen
         self._unseen = scheduled.total_num_scheduled_tokens
+        self.arrivals += bool(scheduled.scheduled_new_reqs)
         for request in scheduled.scheduled_new_reqs:
             length, name = len(request.prompt_token_ids or ()), request.req_id
             self._prompt_lens.pop(name, None)
@@ -79,6 +91,7 @@ class Traffic:
             modes = self._modes = {k: mode for k, mode in self._modes.items() if k in known}
             for mode in canary.MODES:
                 self._rows[mode] = [row for row, k in enumerate(batch) if modes.get(k) == mode]
+            self._all_sparse = len(self._rows[canary.SPARSE]) == len(batch)
         if self._prompt_lens or self._chunked:
             lengths = self._prompt_lens = {k: n for k, n in self._prompt_lens.items() if k in known}
             self._chunked = [(name, row) for row, name in enumerate(batch) if name in lengths]
@@ -109,17 +122,17 @@ class Traffic:
     def share(self, common: Any, routing: Routing, lead: Lead | None, drafts: int) -> Share:
         """Also counts the step, once however many builders ask. Dummy runs are no steps."""
         count, bounds = common.num_reqs, common.seq_lens_cpu_upper_bound
-        may_be_ours = bounds is None or self._may_be_ours(common, routing, lead)
-        decodes = common.max_query_len <= routing.max_decode_rows
-        if decodes and not may_be_ours and not self._rows[canary.DENSE]:
-            self._count_passed_decode(common, routing)
-            return NONE_OURS
+        if common.max_query_len <= routing.max_decode_rows and bounds is not None:
+            if not any(self._rows.values()):
+                return self._share_decode(common, routing, lead, drafts)
+            if self._all_sparse:
+                return self._share_decode(common, routing, None, drafts)
         asked = self._naming(canary.DENSE, count)
         if bounds is None:
             return Share(True, False, asked if asked.any() else None)
         starts = common.query_start_loc_cpu.numpy()[: count + 1]
         q_lens, kv_lens = starts[1:] - starts[:-1], bounds.numpy()[:count]
-        if not may_be_ours:
+        if not routing.phases(common.max_query_len, common.max_seq_len):
             self._count(routing, q_lens, kv_lens, asked, ~asked)
             return NONE_OURS
         prefill, decode = route(q_lens, kv_lens, routing.limits)
@@ -134,38 +147,36 @@ class Traffic:
         self._count(routing, q_lens, kv_lens, asked, lost)
         if not (taken := np.count_nonzero(ours ^ lost)):
             return NONE_OURS
-        # With drafts, the device may find a request shorter, or give it more of them.
-        is_sure = not (drafts and decode.any()) or (
-            drafts < routing.max_decode_rows
-            and kv_lens[decode].min() >= routing.min_decode_len + DRAFT_SLACK
-        )
+        is_sure = _is_sure(kv_lens[decode], routing, drafts)
         left = asked | lost
         return Share(
             True, bool(taken == real and is_sure), left if np.count_nonzero(left) else None
         )
 
-    def _may_be_ours(self, common: Any, routing: Routing, lead: Lead | None) -> bool:
-        """By the step's bounds alone. A small model's steps wait for the host, so those that pass
-        through must cost it next to nothing."""
-        rows, length = common.max_query_len, common.max_seq_len
-        if rows > routing.max_decode_rows:
-            return bool(routing.phases(rows, length))
-        if length < routing.min_decode_len:
-            return False
-        if lead is None or self._rows[canary.SPARSE]:
-            return True
-        return bool(length >= lead.shortest_decode(common.num_reqs))
-
-    def _count_passed_decode(self, common: Any, routing: Routing) -> None:
-        """As `_count` would, but without NumPy, whose code has left the CPU's caches by now."""
-        shortest, lost = routing.min_decode_len, 0
-        if self._unseen and common.max_seq_len >= shortest:
-            spans = pairwise(common.query_start_loc_cpu.tolist())
-            requests = zip(spans, common.seq_lens_cpu_upper_bound.tolist(), strict=False)
-            lost = sum(end - start for (start, end), length in requests if length >= shortest)
-        self._counts[SMALL_BATCH] += lost
-        self._counts[NO_GAIN if shortest == NEVER else SHORT_CONTEXT] += self._unseen - lost
-        self._unseen = 0
+    def _share_decode(self, common: Any, routing: Routing, lead: Lead | None, drafts: int) -> Share:
+        """As the rest of `share` would, but without NumPy, whose code has left the CPU's caches by
+        now. A small model's steps wait for the host."""
+        share, shortest, long_tokens = NONE_OURS, routing.min_decode_len, 0
+        if common.max_seq_len >= shortest:
+            starts = common.query_start_loc_cpu.tolist()[: common.num_reqs + 1]
+            requests = zip(pairwise(starts), common.seq_lens_cpu_upper_bound.tolist(), strict=False)
+            ours, lengths, others = [], [], False
+            for (start, end), length in requests:
+                ours.append(is_long := 0 < end - start <= length >= shortest)
+                if is_long:
+                    lengths.append(length)
+                    long_tokens += end - start
+                elif length or end > start:
+                    others = True
+            if lengths and (lead is None or lead.wins_decode(lengths, others)):
+                all_ours = not others and _is_sure(lengths, routing, drafts)
+                share = Share(True, all_ours, None, (self.arrivals, starts, ours))
+        if self._unseen:
+            self._counts[TAKEN if share.any_ours else SMALL_BATCH] += long_tokens
+            reason = NO_GAIN if shortest == NEVER else SHORT_CONTEXT
+            self._counts[reason] += self._unseen - long_tokens
+            self._unseen = 0
+        return share
 
     def _count(self, routing: Routing, q_lens: Any, kv_lens: Any, asked: Any, lost: Any) -> None:
         """`lost` marks the requests that the race declined, and may mark any that are not ours."""
