@@ -4,7 +4,9 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -509,6 +511,27 @@ def test_a_next_turn_is_timed_only_where_the_history_is_cached(caching, turns):
 
     names = [case.name for case in cases([[0] * 8192], 8, caching)]
     assert sum(name.startswith("next turn") for name in names) == turns
+
+
+def test_next_turns_share_their_history_but_no_size_or_start():
+    from thresher.bench.serving import next_turn_ms
+
+    server, text = MagicMock(), list(range(8192))
+    for turn in range(64):
+        next_turn_ms(server, text, 256, turn)
+    prompts = [call.kwargs["prompt"] for call in server.complete.call_args_list]
+    assert all(prompt[:7168] == text[:7168] for prompt in prompts)
+    assert [len(prompt) - 7168 for prompt in prompts] == list(range(256, 320))
+    assert len({prompt[7168] for prompt in prompts}) == 64
+
+
+def test_a_speed_up_s_error_is_its_spread_over_runs():
+    from thresher.bench.serving import speedup_error
+
+    runs = np.random.default_rng(0).normal([10, 20], 1, (200, 51, 2))
+    ms, peer_ms = np.median(runs, 1).T
+    reported = np.mean([speedup_error(run.tolist()) for run in runs[:30]])
+    assert reported == pytest.approx(np.std(peer_ms / ms), rel=0.2)
 
 
 def test_under_speculation_a_long_prompt_ends_in_a_repeated_passage():

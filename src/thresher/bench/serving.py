@@ -20,12 +20,16 @@ DECODE_TOKENS = 512
 
 SHORT_PROMPT, SHORT_OUTPUT, SHORT_REQUESTS = 512, 128, 512
 MEDIUM_PROMPT = 16384
-NEXT_TURNS = 256, 1024
+NEXT_TURNS, TURN_SIZES = (256, 1024), 64
+"""Real turns are rarely of one size twice, so each has up to so many tokens more."""
+
 LONG_TURNS = 3
 """Of the cases that take seconds each."""
 
-STEADY_S, MOST_TURNS = 10, 25
+STEADY_S, MOST_TURNS = 10, 500
 """A quick case gets more turns, until it has taken so long or had so many."""
+
+RESAMPLES = 1000
 
 PASSAGE, COPIES = 64, 16
 
@@ -51,6 +55,7 @@ class Comparison:
     peer_ms: float
     tiles_seen: int
     sparsity: float
+    speedup_error: float  # one standard error
 
     @property
     def speedup(self) -> float:
@@ -70,7 +75,7 @@ def first_token_ms(server: Server, prompt: list[int]) -> float:
 def next_turn_ms(server: Server, text: list[int], new_tokens: int = 0, turn: int = 0) -> float:
     """To the first token. A call without `new_tokens` puts the history in the prefix cache."""
     first = 1 + turn + new_tokens  # no two turns start alike
-    prompt = text[: -max(NEXT_TURNS)] + text[first : first + new_tokens]
+    prompt = text[: -max(NEXT_TURNS)] + text[first : first + new_tokens + turn % TURN_SIZES]
     return _ms(lambda: server.complete(prompt=prompt, max_tokens=1, cache_salt="history"))
 
 
@@ -188,6 +193,13 @@ def cases(texts: Texts, requests: int, caching: bool, speculation: bool = False)
     ]
 
 
+def speedup_error(pairs: Sequence[Sequence[float]]) -> float:
+    """Of the ratio of medians, by resampling the turns."""
+    resampled = np.random.default_rng(0).choice(pairs, (RESAMPLES, len(pairs)))
+    ms, peer_ms = np.median(resampled, 1).T
+    return float(np.std(peer_ms / ms))
+
+
 def bench_serving(
     ours: Server,
     stock: Server,
@@ -210,4 +222,4 @@ def bench_serving(
             pairs.append((measure(ours, len(pairs)), measure(stock, len(pairs))))
         seen, skipped = np.subtract(ours.tiles(phase), before).tolist()
         ms, peer_ms = np.median(pairs, 0).tolist()
-        yield Comparison(name, ms, peer_ms, seen, skipped / max(seen, 1))
+        yield Comparison(name, ms, peer_ms, seen, skipped / max(seen, 1), speedup_error(pairs))

@@ -180,7 +180,10 @@ def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | Non
         [r.case, f"{r.sparsity:.1%}", f"{r.ms:.3f}", f"{r.peer_ms:.3f}", f"{r.speedup:.2f}x"]
         for r in results
     ]
-    if not served:
+    if served:
+        headers.append("±")
+        rows = [[*row, f"{r.speedup_error:.3f}"] for row, r in zip(rows, results, strict=True)]
+    else:
         headers += ["data", "error"]
         rows = [[*row, r.data, f"{r.error:.4f}"] for row, r in zip(rows, results, strict=True)]
         if any(r.modelopt_ms for r in results):
