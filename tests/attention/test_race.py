@@ -7,7 +7,7 @@ import torch
 from attention_cases import DEVICE
 
 from thresher.attention.call import Spec, Step
-from thresher.attention.race import Race
+from thresher.attention.race import RUNS, Race
 from thresher.attention.softmax import Softmax
 from thresher.attention.stats import TileStats
 from thresher.gpu import nodes
@@ -42,8 +42,17 @@ def test_each_side_of_a_race_gets_its_own_time():
         return race_of(SAMPLED, rival=lambda *_: rival).times(Phase.PREFILL, 128, 128)
 
     ours, idle = times(lambda: None)
-    assert idle < ours
-    assert times(lambda: time.sleep(0.05))[1] >= 50
+    assert idle.gpu < ours.gpu
+    assert idle.host < ours.host
+    assert times(lambda: time.sleep(0.05))[1].host >= 50
+
+
+@pytest.mark.parametrize(("size", "layers"), [(128, RUNS), (1024, 1)])
+def test_only_a_full_chunk_may_repeat_its_launches(size, layers):
+    race, seen = race_of(SAMPLED, rival=lambda *_: int), set()
+    race.ours.attend = lambda layer, *_: seen.add(layer)
+    race.times(Phase.PREFILL, size, 1024)
+    assert len(seen) == layers
 
 
 def test_work_that_is_switched_off_is_not_run():

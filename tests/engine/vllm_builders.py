@@ -192,6 +192,8 @@ def check_flash_attention(model):
     flash_attn.get_scheduler_metadata = MagicMock()
     builder, backend = builder_over(model, "FLASH_ATTN")
     assert mixed_step(builder).seq_lens.tolist() == [90, 50, 0, 3500, 0]
+    begin(builder, [1, 700])
+    assert build(builder, [1, 700], [90, 4000]).thresher.phases == ("prefill",)
     assert not backend.supports_kv_cache_update_bypass
     if hasattr(builder.dense_type, "get_varlen_cudagraph_max_query_len"):
         from vllm.v1.worker.gpu.attn_utils import get_varlen_cudagraph_unsupported_backend

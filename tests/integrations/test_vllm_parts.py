@@ -122,7 +122,8 @@ def test_each_token_is_counted_once_with_its_reason():
     assert traffic.share(common, routing, None, 0).left is None
 
 
-LEAD = Lead([(256, 8000), (1024, 4000)], [(1, 16000), (4, 4000)], [(1, NEVER), (4, 8000)])
+CHUNKS = [(256, 8000), (1024, 4000)]
+LEAD = Lead(CHUNKS, CHUNKS, [(1, 16000), (4, 4000)], [(1, NEVER), (4, 8000)])
 
 
 def shared_out(common, modes, drafts, decode_len=4000):
@@ -134,7 +135,7 @@ def shared_out(common, modes, drafts, decode_len=4000):
         num_scheduled_tokens=defaultdict(int),
     )
     traffic.begin(scheduled, names, names)
-    *flags, left, _ = traffic.share(common, Routing(4, 256, 4000, decode_len), LEAD, drafts)
+    *flags, left, _, _ = traffic.share(common, Routing(4, 256, 4000, decode_len), LEAD, drafts)
     counted = {name: count for name, count in traffic.counts().items() if count}
     return (*flags, None if left is None else left.nonzero()[0].tolist()), counted
 
@@ -162,6 +163,20 @@ def test_a_step_is_shared_out_by_the_race(batch, modes, drafts, expected, reason
     assert shared == expected
     assert counted == (reasons or counted)
     assert sum(counted.values()) == sum(rows for rows, _ in batch)
+
+
+@pytest.mark.parametrize(
+    ("batch", "drafts", "idle"),
+    [
+        ([(1, 20000), (1024, 4000)], 0, ()),
+        ([(1, 9000), (1024, 4000)], 0, ("decode",)),
+        ([(1, 9000), (1024, 4000)], 3, ()),
+        ([(1, 8000)] * 4 + [(256, 5000)], 0, ("prefill",)),
+    ],
+)
+def test_a_phase_whose_requests_lost_the_race_is_not_launched(batch, drafts, idle):
+    share = Traffic().share(common_of(batch), Routing(4, 256, 4000, 4000), LEAD, drafts)
+    assert (share.any_ours, share.idle) == (True, idle)
 
 
 def test_a_step_s_bounds_decide_as_its_requests_would():

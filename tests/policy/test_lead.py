@@ -4,9 +4,10 @@ import json
 import random
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 
-from thresher.policy.lead import MARGIN, STEP_MS, Lead
+from thresher.policy.lead import MARGIN, STEP_MS, Lead, Timing
 from thresher.policy.routing import NEVER, Routing
 from thresher.policy.rule import TILE_KEYS, Phase
 from thresher.validation import convert
@@ -19,7 +20,7 @@ def linear(fixed, dense_fixed, kept, asked=None):
         if asked is not None:
             asked.append((phase, size, length))
         work = size * length / (256 if phase is Phase.PREFILL else 1)
-        return (fixed + kept * work) / MARGIN, dense_fixed + work
+        return Timing((fixed + kept * work) / MARGIN), Timing(dense_fixed + work)
 
     return times
 
@@ -28,9 +29,10 @@ def linear(fixed, dense_fixed, kept, asked=None):
 def test_no_step_that_is_taken_is_slower_and_the_crossing_is_found(seed):
     rng, asked = random.Random(seed), []
     fixed, dense_fixed, kept = rng.uniform(1e4, 1e5), rng.uniform(0, 1e4), rng.uniform(0.1, 0.8)
-    lead = Lead.find(linear(fixed, dense_fixed, kept, asked), ROUTING, LIMITS, 1 << 30, 28)
+    lead = Lead.find(linear(fixed, dense_fixed, kept, asked), ROUTING, LIMITS, 1 << 30, 28, 1024)
     for table, unit, lost in (
         (lead.prefill, 256, fixed - dense_fixed),
+        (lead.prefill_beside, 256, fixed - dense_fixed),
         (lead.decode, 1, fixed - dense_fixed),
         (lead.decode_beside, 1, fixed + TILE_KEYS),
     ):
@@ -42,10 +44,12 @@ def test_no_step_that_is_taken_is_slower_and_the_crossing_is_found(seed):
 
 
 def test_kernels_that_never_win_and_a_phase_that_is_not_routed_get_nothing():
-    lead = Lead.find(linear(1, 0, 1.1), ROUTING, LIMITS, 1 << 30, 28)
+    lead = Lead.find(linear(1, 0, 1.1), ROUTING, LIMITS, 1 << 30, 28, 1024)
     assert {length for _, length in lead.prefill + lead.decode} == {NEVER}
     asked = []
-    lead = Lead.find(linear(0, 0, 0.1, asked), Routing(1, 256, 3072, NEVER), LIMITS, 1 << 30, 28)
+    lead = Lead.find(
+        linear(0, 0, 0.1, asked), Routing(1, 256, 3072, NEVER), LIMITS, 1 << 30, 28, 1024
+    )
     assert {length for _, length in lead.decode} == {NEVER}
     assert lead.prefill == [(256 << n, 3072) for n in range(6)]
     assert {phase for phase, _, _ in asked} == {Phase.PREFILL}
@@ -53,7 +57,7 @@ def test_kernels_that_never_win_and_a_phase_that_is_not_routed_get_nothing():
 
 def test_no_race_passes_its_memory():
     asked = []
-    lead = Lead.find(linear(1e5, 0, 0.5, asked), ROUTING, LIMITS, 1 << 18, 28)
+    lead = Lead.find(linear(1e5, 0, 0.5, asked), ROUTING, LIMITS, 1 << 18, 28, 1024)
     assert max(size * n for phase, size, n in asked if phase is Phase.DECODE) <= 1 << 18
     assert dict(lead.decode)[2] == NEVER
     assert dict(lead.decode)[4] == 50000
@@ -61,15 +65,35 @@ def test_no_race_passes_its_memory():
 
 def in_ms(phase, size, length):
     """We save 5 microseconds on every 32,768 keys."""
-    return 0.015 / MARGIN, 0.015 + 0.005 * size * length / 32768
+    return Timing(0.015 / MARGIN), Timing(0.015 + 0.005 * size * length / 32768)
 
 
 @pytest.mark.parametrize("layers", [1, 4, 28, 100])
-def test_drafts_are_taken_where_all_layers_together_gain_what_a_step_s_plan_costs(layers):
-    """Without drafts, steps repeat their plans and cost the host nothing."""
-    assert {n for _, n in Lead.find(in_ms, ROUTING, LIMITS, 1 << 17, layers).decode} == {3072}
-    lead = Lead.find(in_ms, Routing(4, 256, 3072, 3072), LIMITS, 1 << 17, layers)
+def test_decode_is_taken_where_all_layers_together_gain_what_a_step_s_plan_costs(layers):
+    lead = Lead.find(in_ms, ROUTING, LIMITS, 1 << 17, layers, 1024)
     for requests, length in lead.decode:  # with few layers, no race is large enough to win
         crossing = max(STEP_MS / layers / 0.005 * 32768 / requests, 3072)
         assert length == (NEVER if crossing > 65536 else pytest.approx(crossing, rel=0.01))
     assert {length for _, length in lead.prefill} == {3072}
+
+
+def launching(phase, size, length):
+    """We save half of 0.01 ms for each million scores, but take 0.3 ms to launch."""
+    dense = 1e-8 * size * length
+    return Timing(dense / 2, 0.3), Timing(dense, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("width", "chunks", "lost"),
+    [
+        (1024, [(768, 32000)], [True]),
+        (1024, [(2048, 40000)], [False]),
+        (1024, [(768, 32000), (2048, 40000)], [False, False]),
+        (1024, [(768, 32000), (768, 32000)], [True, True]),
+        (8192, [(768, 32000)], [False]),
+    ],
+)
+def test_a_chunk_must_outlast_its_launches_unless_other_work_does(width, chunks, lost):
+    lead = Lead.find(launching, ROUTING, LIMITS, 1 << 30, 28, width)
+    ours = np.ones(len(chunks), bool)
+    assert lead.loses(*np.array(chunks).T, ours, ~ours, False).tolist() == lost

@@ -1,5 +1,6 @@
 """Times our kernels beside a dense one, on random keys of which a calibration's share is light."""
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from thresher.gpu.stopwatch import Stopwatch
 from thresher.integers import cdiv
 from thresher.paging.batch import RaggedBatch
 from thresher.paging.cache import PAGE_MULTIPLE, PagedKV
+from thresher.policy.lead import Timing
 from thresher.policy.routing import Routing
 from thresher.policy.rule import LOCAL_KEYS, Phase
 
@@ -37,7 +39,7 @@ def most_keys(spec: Spec) -> int:
 
 @dataclass
 class Race:
-    """Its `times` are `policy.lead.Times`, in milliseconds."""
+    """Its `times` are `policy.lead.Times`."""
 
     spec: Spec
     routing: Routing
@@ -51,6 +53,7 @@ class Race:
         self.ours = SparseAttention.from_spec(self.spec, self.routing, skipping, self.backend)
         self._generator = torch.Generator(self.spec.device).manual_seed(0)
         self._flushed = torch.empty(FLUSH_BYTES // 4, device=self.spec.device)
+        self._layers = itertools.count(1)
 
     def problem(self, phase: Phase, size: int, length: int) -> tuple[Tensor, PagedKV, RaggedBatch]:
         spec, (heads, kv_heads, head_dim, *_) = self.spec, self.spec.capacity
@@ -76,21 +79,26 @@ class Race:
         table, starts = numbers[:-1].view(requests, pages), numbers[: requests + 1] * rows
         return q, kv, RaggedBatch(table, starts, numbers.new_full((requests,), length))
 
-    def _ms(self, run: Callable[[], object], eager: bool) -> float:
-        """Outside a graph, the host's time to launch counts if it is the longer."""
-        stopwatch = Stopwatch()
-        with stopwatch.running(self.spec.device, first=self._flushed.sum):
-            began = time.perf_counter()
-            run()
-            host_ms = 1e3 * (time.perf_counter() - began)
-        return max(stopwatch.ms(), host_ms * eager)
+    def _timing(self, run: Callable[[], object]) -> Timing:
+        timings = []
+        for _ in range(RUNS):
+            stopwatch = Stopwatch()
+            with stopwatch.running(self.spec.device, first=self._flushed.sum):
+                began = time.perf_counter()
+                run()
+                host_ms = 1e3 * (time.perf_counter() - began)
+            timings.append((stopwatch.ms(), host_ms))
+        return Timing(*map(min, zip(*timings, strict=True)))
 
-    def times(self, phase: Phase, size: int, length: int) -> tuple[float, float]:
+    def times(self, phase: Phase, size: int, length: int) -> tuple[Timing, Timing]:
+        """An engine's full chunks repeat their launches. Others are rarely of one size twice, so
+        each run of those is made as for a new layer."""
         q, kv, batch = self.problem(phase, size, length)
         out, softmax = torch.empty_like(q), Softmax(q.shape[2] ** -0.5)
         self.ours.plan_step(Step(batch, (phase,), length))
-        runs = lambda: self.ours.attend(0, q, kv, out, softmax), self.rival(q, kv, batch)
-        ours, dense = (
-            min(self._ms(run, phase is Phase.PREFILL) for _ in range(RUNS)) for run in runs
-        )
-        return ours, dense
+        repeats = phase is Phase.DECODE or size >= self.spec.capacity.max_tokens
+
+        def attend() -> None:
+            self.ours.attend(0 if repeats else next(self._layers), q, kv, out, softmax)
+
+        return self._timing(attend), self._timing(self.rival(q, kv, batch))

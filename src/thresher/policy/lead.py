@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,8 +14,14 @@ MARGIN = 1.05
 """Our time counts so many times, since real lists are less even than a race's."""
 
 STEP_MS = 0.25
-"""What it costs the host to plan a decode step that is unlike the one before. With drafts that may
-be every step, so our layers together must then gain that much."""
+"""What it costs the host to plan a decode step that is unlike the one before. A small model's steps
+wait for the host, so our layers together must gain that much."""
+
+COLD_HOST = 2
+"""A server's host takes up to so many times as long to launch as a race's, whose code is cached."""
+
+LAYER_WEIGHTS, FLOPS_PER_MS = 12, 1e12
+"""A layer has about so many weights for the square of its width, and no Hopper GPU is faster."""
 
 MOST_REQUESTS, LONGEST_RACE = 64, 1 << 17
 """Larger batches and longer requests are taken to fare as these do."""
@@ -24,8 +30,20 @@ Shortest = list[tuple[int, int]]
 """Rising sizes, each with the shortest length at which we are faster, or NEVER. A size is a chunk's
 new tokens in prefill, and the number of requests in decode."""
 
-Times = Callable[[Phase, int, int], tuple[float, float]]
-"""Our time and the dense kernel's, for a size and a length."""
+
+class Timing(NamedTuple):
+    """A layer's attention, in milliseconds."""
+
+    gpu: float
+    host: float = 0  # to launch it
+
+    def outside_graphs(self, rest_ms: float) -> float:
+        """The host launches while the GPU is busy with it, and with the rest of the layer."""
+        return max(self.gpu, COLD_HOST * self.host - rest_ms)
+
+
+Times = Callable[[Phase, int, int], tuple[Timing, Timing]]
+"""Ours and the dense kernel's, for a size and a length."""
 
 
 def _doubling(first: int, last: int) -> list[int]:
@@ -58,7 +76,8 @@ def _between(table: Shortest, sizes: Any) -> Any:
 
 @dataclass(frozen=True)
 class Lead:
-    prefill: Shortest
+    prefill: Shortest  # where a chunk alone is worth the host's time to launch our kernels
+    prefill_beside: Shortest  # where they run anyway, for another chunk
     decode: Shortest  # where the dense kernel is then spared its launch
     decode_beside: Shortest  # where it runs anyway, for other requests
 
@@ -70,35 +89,41 @@ class Lead:
         limits: tuple[int, int, int],
         most_keys: int,
         layers: int,
+        width: int,
     ) -> Self:
         """Within `routing`, and the engine's most requests, new tokens and length. No race has over
-        `most_keys` keys. `times` are of one of the model's `layers`."""
+        `most_keys` keys. `times` are of one of the model's `layers`, whose queries have `width`
+        numbers a token."""
         (requests, tokens, longest), times = limits, cache(times)
 
-        def saved(phase: Phase, size: int, length: int) -> float:
+        def saved(phase: Phase, size: int, length: int, launched: bool) -> float:
             """Too many keys count as two halves."""
             requests = size if phase is Phase.DECODE else 1
             if requests * length > most_keys:
                 half = (size // 2, length) if requests > 1 else (size, length // 2)
-                return 2 * saved(phase, *half)
+                return 2 * saved(phase, *half, launched)
             ours, dense = times(phase, size, length)
-            return dense - MARGIN * ours
+            if not launched:
+                return dense.gpu - MARGIN * ours.gpu
+            rest_ms = 2 * LAYER_WEIGHTS * width**2 * min(size, length) / FLOPS_PER_MS
+            return dense.outside_graphs(rest_ms) - MARGIN * ours.outside_graphs(rest_ms)
 
         def table(phase: Phase, sizes: list[int], beside: bool = False) -> Shortest:
             def gain(size: int, length: int) -> float:
-                speculates = phase is Phase.DECODE and routing.max_decode_rows > 1
-                planning = STEP_MS / layers if speculates else 0
-                launch = times(phase, 1, TILE_KEYS)[1] if beside else 0
-                return saved(phase, size, length) - planning - launch
+                if phase is Phase.PREFILL:
+                    return saved(phase, size, length, not beside)
+                launch = times(phase, 1, TILE_KEYS)[1].gpu if beside else 0
+                return saved(phase, size, length, False) - STEP_MS / layers - launch
 
             first = routing.min_length(phase)
             lengths = _doubling(first, max(first, min(longest, LONGEST_RACE)))
             return _shortest(sizes, lengths if phase in routing.phases() else [], gain)
 
-        rows = routing.min_prefill_rows
+        chunks = _doubling(routing.min_prefill_rows, max(routing.min_prefill_rows, tokens))
         batches = _doubling(1, min(requests, MOST_REQUESTS))
         return cls(
-            table(Phase.PREFILL, _doubling(rows, max(rows, tokens))),
+            table(Phase.PREFILL, chunks),
+            table(Phase.PREFILL, chunks, beside=True),
             table(Phase.DECODE, batches),
             table(Phase.DECODE, batches, beside=True),
         )
@@ -121,7 +146,11 @@ class Lead:
         take. `others` is whether it has any already. Decode's go together."""
         lost = prefill.copy()
         if np.count_nonzero(prefill):
-            lost[prefill] = kv_lens[prefill] < _between(self.prefill, q_lens[prefill])
+            rows, lengths = q_lens[prefill], kv_lens[prefill]
+            won = lengths >= _between(self.prefill, rows)
+            if won.any() and not won.all():
+                won |= lengths >= _between(self.prefill_beside, rows)
+            lost[prefill] = ~won
             others = others or bool(lost.any())
         if np.count_nonzero(decode) and not self.wins_decode(kv_lens[decode].tolist(), others):
             lost |= decode

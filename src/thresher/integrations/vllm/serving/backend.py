@@ -109,10 +109,11 @@ class Builder(Dense):
     def use_cascade_attention(self, *args: Any, **kwargs: Any) -> bool:
         return self._attention() is None and super().use_cascade_attention(*args, **kwargs)
 
-    def _phases(self, routing: Routing, common: Any) -> tuple[Phase, ...]:
+    def _phases(self, routing: Routing, common: Any, share: Share) -> tuple[Phase, ...]:
         """Those that may have requests of ours."""
         if common.max_query_len > self._graphed_rows:
-            return routing.phases(common.max_query_len, common.max_seq_len)
+            possible = routing.phases(common.max_query_len, common.max_seq_len)
+            return tuple(phase for phase in possible if phase not in share.idle)
         # A graph holds what was captured, so lengths must not decide here.
         rows = max(common.max_query_len, self._fewest_graphed)
         return (Phase.DECODE,) if routing.phase(rows, LONGEST) is Phase.DECODE else ()
@@ -146,7 +147,8 @@ class Builder(Dense):
         elif is_step and kind in self._idle:  # a dummy run may be a capture, which needs our part
             self._idle[kind].copy_(_lengths_of(common))
             return self._rest.build_whole(common, traffic.arrivals)
-        phases, graphed = self._phases(routing, common), common.max_query_len <= self._graphed_rows
+        phases = self._phases(routing, common, share)
+        graphed = common.max_query_len <= self._graphed_rows
         if not phases or not (graphed or share.any_ours):
             return super().build(prefix_len, common)
         self._switches[0].on, self._switches[1].on = not share.all_ours, share.any_ours

@@ -27,7 +27,7 @@ from thresher.validation import convert
 
 logger = init_logger("vllm.thresher")
 
-FORMAT = {"format": "thresher-race", "version": 1}
+FORMAT = {"format": "thresher-race", "version": 2}
 
 GRAPH_SPLITS = 32
 """What vLLM allows FlashAttention 3 in decode."""
@@ -74,7 +74,8 @@ def lead(spec: Spec, routing: Routing, policy: Calibration, layers: int) -> Lead
     try:
         everywhere = replace(routing, min_prefill_len=1, min_decode_len=1)
         race = Race(spec, everywhere, policy.sparsity_at, flash_attention)
-        found = Lead.find(race.times, routing, spec.capacity[3:], most_keys(spec), layers)
+        width = spec.capacity.num_q_heads * spec.capacity.head_dim
+        found = Lead.find(race.times, routing, spec.capacity[3:], most_keys(spec), layers, width)
     except Exception as error:
         logger.warning("Thresher could not race its kernels, and routes by estimates: %s", error)
         return None

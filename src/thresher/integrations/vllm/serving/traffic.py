@@ -11,7 +11,7 @@ from torch import Tensor
 from thresher.integrations.vllm import canary
 from thresher.policy.lead import Lead
 from thresher.policy.routing import LONGEST, NEVER, Routing, route
-from thresher.policy.rule import BLOCK_ROWS
+from thresher.policy.rule import BLOCK_ROWS, Phase
 
 TAKEN = "taken"
 REASONS = ASKED, SHORT_CONTEXT, SHORT_CHUNK, SMALL_BATCH, NO_GAIN, UNSUPPORTED = (
@@ -35,6 +35,7 @@ class Share(NamedTuple):
     any_ours: bool
     all_ours: bool  # surely
     left: np.ndarray | None = None  # bool `[requests]`, those to keep from a plan of the others
+    idle: tuple[Phase, ...] = ()  # in which surely no request is ours
     pattern: object = None  # of a decode step; another's is equal if it is shared out alike
 
 
@@ -149,9 +150,10 @@ class Traffic:
             return NONE_OURS
         is_sure = _is_sure(kv_lens[decode], routing, drafts)
         left = asked | lost
-        return Share(
-            True, bool(taken == real and is_sure), left if np.count_nonzero(left) else None
-        )
+        has_work = np.count_nonzero(prefill & ~lost), drafts or np.count_nonzero(decode & ~lost)
+        idle = tuple(phase for phase, has in zip(Phase, has_work, strict=True) if not has)
+        all_ours = bool(taken == real and is_sure)
+        return Share(True, all_ours, left if np.count_nonzero(left) else None, idle)
 
     def _share_decode(self, common: Any, routing: Routing, lead: Lead | None, drafts: int) -> Share:
         """As the rest of `share` would, but without NumPy, whose code has left the CPU's caches by
@@ -170,7 +172,7 @@ class Traffic:
                     others = True
             if lengths and (lead is None or lead.wins_decode(lengths, others)):
                 all_ours = not others and _is_sure(lengths, routing, drafts)
-                share = Share(True, all_ours, None, (self.arrivals, starts, ours))
+                share = Share(True, all_ours, pattern=(self.arrivals, starts, ours))
         if self._unseen:
             self._counts[TAKEN if share.any_ours else SMALL_BATCH] += long_tokens
             reason = NO_GAIN if shortest == NEVER else SHORT_CONTEXT
