@@ -1,5 +1,6 @@
 """`thresher serve` with a model whose layers share indexers, on one rank and on several."""
 
+import copy
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from thresher.bench.server import Server
 from thresher.dsa import caches
 
 PROMPTS = [tiny.tokens(length, length) for length in (140, 1, 700, 37, 333)]
-STEPS, LAYERS, INDEXERS = 6, 4, 2
+STEPS, LAYERS, INDEXERS, ROUNDINGS = 6, 4, 2, 16
 TOKENS = sum(len(prompt) + STEPS - 1 for prompt in PROMPTS)
 SHARDQ_FROM = "--attention-config", json.dumps({"sparse_mla_shard_q_min_tokens": 200})
 
@@ -31,20 +32,32 @@ class InFp8(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def rounded_otherwise(model, seed):
+    """Its weights differ in the last bit. That now and then moves an FP8 number of an indexer by a
+    step, which swaps the k-th key of many tokens."""
+    other, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    for weights in other.parameters():
+        weights *= 1 + 1e-7 * torch.randn(weights.shape, generator=generator)
+    return other
+
+
+def logprobs(model, tokens):
+    logits = model(torch.tensor([tokens[:-1]])).logits[0]
+    return logits.log_softmax(-1)[range(len(logits)), tokens[1:]]
+
+
 @pytest.fixture(scope="module")
 def glm(tmp_path_factory):
-    """Its folder, and from transformers the greedy tokens and all tokens' log-probabilities."""
-    folder, answers, values = tmp_path_factory.mktemp("glm"), [], []
+    """Its folder, and from transformers the greedy tokens and all tokens' log-probabilities, of
+    which there is a row for each way to round."""
+    folder, texts = tmp_path_factory.mktemp("glm"), list(map(list, PROMPTS))
     model = tiny.save_glm(folder)
     with torch.no_grad(), InFp8():
-        for prompt in PROMPTS:
-            tokens = list(prompt)
-            for _ in range(STEPS):
-                logits = model(torch.tensor([tokens])).logits[0]
-                tokens.append(int(logits[-1].argmax()))
-            answers.append(tokens[-STEPS:])
-            values.append(logits.log_softmax(-1)[range(len(logits)), tokens[1:]])
-    return folder, answers, torch.cat(values)
+        for tokens in texts * STEPS:
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+        models = model, *(rounded_otherwise(model, seed) for seed in range(ROUNDINGS))
+        values = [torch.cat([logprobs(each, tokens) for tokens in texts]) for each in models]
+    return folder, [tokens[-STEPS:] for tokens in texts], torch.stack(values)
 
 
 def serving(vllm, folder, tmp_path, *flags, **variables):
@@ -100,8 +113,8 @@ def test_any_ranks_give_the_tokens_of_transformers(
         pairs = zip(choice["prompt_logprobs"][1:], prompt[1:], strict=True)
         values += [entry[str(token)]["logprob"] for entry, token in pairs]
         values += choice["logprobs"]["token_logprobs"]
-    errors = (torch.tensor(values) - expected).abs()
-    assert errors.quantile(0.98) < 1e-3  # rounding now and then swaps the k-th key
+    errors = (torch.tensor(values) - expected).abs().amin(0)
+    assert errors.quantile(0.98) < 1e-3  # the server may swap a key that no row has swapped
 
     selected, attended = int(counts[0]) / INDEXERS / TOKENS, int(counts[1]) / LAYERS / TOKENS
     if contexts == 1:  # a step too short to deal out is selected on every rank
