@@ -59,6 +59,13 @@ def tokens(length, seed=0):
     return torch.randint(256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
+@torch.no_grad()
+def logprobs(model, text):
+    """Of each token but the first."""
+    ids = torch.tensor(text, device=model.device)
+    return model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
 def save_deepseek(folder):
     """A DeepSeek-V3.2 of two dense layers and k = 512. Returns it in float32."""
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "q_lora_rank": 256, "vocab_size": 1024}

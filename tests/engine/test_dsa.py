@@ -41,11 +41,6 @@ def rounded_otherwise(model, seed):
     return other
 
 
-def logprobs(model, tokens):
-    logits = model(torch.tensor([tokens[:-1]])).logits[0]
-    return logits.log_softmax(-1)[range(len(logits)), tokens[1:]]
-
-
 @pytest.fixture(scope="module")
 def glm(tmp_path_factory):
     """Its folder, and from transformers the greedy tokens and all tokens' log-probabilities, of
@@ -53,10 +48,11 @@ def glm(tmp_path_factory):
     folder, texts = tmp_path_factory.mktemp("glm"), list(map(list, PROMPTS))
     model = tiny.save_glm(folder)
     with torch.no_grad(), InFp8():
-        for tokens in texts * STEPS:
-            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+        for tokens in texts:
+            for _ in range(STEPS):
+                tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
         models = model, *(rounded_otherwise(model, seed) for seed in range(ROUNDINGS))
-        values = [torch.cat([logprobs(each, tokens) for tokens in texts]) for each in models]
+        values = [torch.cat([tiny.logprobs(each, tokens) for tokens in texts]) for each in models]
     return folder, [tokens[-STEPS:] for tokens in texts], torch.stack(values)
 
 

@@ -143,14 +143,10 @@ def log_probabilities(running, prompts, steps):
     return torch.tensor(prefill), torch.tensor(decode)
 
 
-@torch.no_grad()
 def exact_log_probabilities(model, prompts, steps):
     prefill, decode = [], []
     for prompt in prompts:
-        tokens = torch.tensor(prompt + [7] * steps, device=DEVICE)
-        values = (
-            model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
-        )
+        values = tiny.logprobs(model, prompt + [7] * steps)
         prefill.append(values[512:-steps])
         decode.append(values[-steps:])
     return torch.cat(prefill).cpu(), torch.cat(decode).cpu()

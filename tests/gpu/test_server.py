@@ -372,6 +372,5 @@ def test_other_models_give_transformers_log_probabilities(
             check_canary.check(running.url, prompt=prompts[2])
     model.float().set_attn_implementation("eager")
     for prompt, choice in zip(prompts, reply["choices"], strict=True):
-        logits = model(torch.tensor([prompt + choice["token_ids"][:-1]])).logits[0, -20:].detach()
-        expected = logits.log_softmax(-1)[range(20), choice["token_ids"]]
+        expected = tiny.logprobs(model, prompt + choice["token_ids"])[-20:]
         assert (expected - torch.tensor(choice["logprobs"]["token_logprobs"])).abs().mean() < 0.1
