@@ -10,10 +10,13 @@ def platform():
 
 
 def register():
+    import torch
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     from cpu_vllm import operators
 
+    # On a CPU with these extensions, vLLM packs weights for kernels that only its CPU build has.
+    torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     operators.install()
     for slot in ("CPU_ATTN", "FLASH_ATTN", "FLASHINFER"):
         name = "HeadsFirstBackend" if slot == "FLASHINFER" else "DenseBackend"
