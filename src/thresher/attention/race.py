@@ -46,6 +46,7 @@ class Race:
     sparsity: Callable[[Phase, int], float]  # at a length
     rival: Rival
     backend: str | None = None
+    layers: int = 1  # that share a step's plan
 
     def __post_init__(self) -> None:
         heads = range(self.spec.capacity.num_q_heads)
@@ -53,7 +54,7 @@ class Race:
         self.ours = SparseAttention.from_spec(self.spec, self.routing, skipping, self.backend)
         self._generator = torch.Generator(self.spec.device).manual_seed(0)
         self._flushed = torch.empty(FLUSH_BYTES // 4, device=self.spec.device)
-        self._layers = itertools.count(1)
+        self._numbers = itertools.count(1)
 
     def problem(self, phase: Phase, size: int, length: int) -> tuple[Tensor, PagedKV, RaggedBatch]:
         spec, (heads, kv_heads, head_dim, *_) = self.spec, self.spec.capacity
@@ -92,13 +93,22 @@ class Race:
 
     def times(self, phase: Phase, size: int, length: int) -> tuple[Timing, Timing]:
         """An engine's full chunks repeat their launches. Others are rarely of one size twice, so
-        each run of those is made as for a new layer."""
+        each run of those is made as for a new layer, and bears a share of the step's first."""
         q, kv, batch = self.problem(phase, size, length)
         out, softmax = torch.empty_like(q), Softmax(q.shape[2] ** -0.5)
-        self.ours.plan_step(Step(batch, (phase,), length))
+        step = Step(batch, (phase,), length)
         repeats = phase is Phase.DECODE or size >= self.spec.capacity.max_tokens
 
         def attend() -> None:
-            self.ours.attend(0 if repeats else next(self._layers), q, kv, out, softmax)
+            self.ours.attend(0 if repeats else next(self._numbers), q, kv, out, softmax)
 
-        return self._timing(attend), self._timing(self.rival(q, kv, batch))
+        def begin() -> None:
+            self.ours.plan_step(step)
+            attend()
+
+        self.ours.plan_step(step)
+        ours = self._timing(attend)
+        if not repeats:
+            more = max(self._timing(begin).host - ours.host, 0)
+            ours = ours._replace(host=ours.host + more / self.layers)
+        return ours, self._timing(self.rival(q, kv, batch))

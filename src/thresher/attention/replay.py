@@ -7,22 +7,22 @@ An engine's full chunks mostly find their tensors where an earlier chunk had the
 from collections import defaultdict
 from collections.abc import Hashable
 
-from thresher.gpu.launches import Launch
+from thresher.gpu.launches import Launch, Run
 
 MAX_PER_LAYER = 32
 
 
 class Replays:
     def __init__(self) -> None:
-        self._layers: dict[int, dict[Hashable, list[Launch]]] = defaultdict(dict)
+        self._layers: dict[int, dict[Hashable, list[Run]]] = defaultdict(dict)
         self.repeated = 0  # calls
 
     def repeat(self, layer: int, key: Hashable) -> bool:
-        launches = self._layers[layer].get(key)
-        if launches is None:
+        runs = self._layers[layer].get(key)
+        if runs is None:
             return False
-        for launch in launches:
-            launch()
+        for run in runs:
+            run()
         self.repeated += 1
         return True
 
@@ -30,7 +30,7 @@ class Replays:
         known = self._layers[layer]
         if len(known) == MAX_PER_LAYER:
             del known[next(iter(known))]
-        known[key] = launches
+        known[key] = [launch.run for launch in launches]
 
     def clear(self) -> None:
         self._layers.clear()

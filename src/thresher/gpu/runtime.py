@@ -4,7 +4,7 @@ import ctypes
 import io
 import re
 from collections.abc import Callable, Hashable, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from cuda.core import Program, ProgramOptions
 from torch import Tensor
 
 from thresher.gpu import devices
-from thresher.gpu.launches import Launch, current_stream
+from thresher.gpu.launches import Launch, Run, current_stream
 from thresher.gpu.structs import Struct
 
 TENSOR_MAP_BYTES = 128
@@ -111,7 +111,12 @@ class Kernel:
     def launch(self, ctas: int, params: Mapping[str, Any], cluster: int = 1) -> Launch:
         """`cluster` is the number of neighbouring CTAs that see each other's shared memory."""
         assert cluster == 1 or not self._starts_early
-        pointer = ctypes.c_char_p(self._params.pack(params))
+        values, bind = self._params.fields(params), partial(self._bind, ctas, cluster)
+        (run := bind(values))()
+        return Launch(run, self._params.offsets, values, bind)
+
+    def _bind(self, ctas: int, cluster: int, values: list[Any]) -> Run:
+        pointer = ctypes.c_char_p(self._params.pack(*values))
 
         def run() -> None:
             stream, arguments = current_stream(self._device), (ctypes.addressof(pointer), 0)
@@ -126,7 +131,6 @@ class Kernel:
                 config = self._config(ctas, stream, _early() if early else _clustered(cluster))
                 checked(driver.cuLaunchKernelEx(config, self._function, *arguments))
 
-        run()
         return run
 
     def _config(self, ctas: int, stream: int, attribute: Any) -> Any:

@@ -28,7 +28,7 @@ class Struct:
                 offset = struct.calcsize(layout) - struct.calcsize(code)
                 self.offsets[declarator.replace("*", "").strip()] = offset
         self._size = struct.calcsize(layout)
-        self._pack = struct.Struct(f"{layout}{-self._size % _ALIGNMENT}x").pack
+        self.pack = struct.Struct(f"{layout}{-self._size % _ALIGNMENT}x").pack
 
     def assertions(self) -> str:
         """C++ that compiles only if the fields lie where `pack` puts them, and none is left out."""
@@ -37,10 +37,10 @@ class Struct:
         checks.append(f"sizeof({name}) - {self._size} < alignof({name})")
         return "".join(f'\nstatic_assert({check}, "{check}");' for check in checks)
 
-    def pack(self, values: Mapping[str, Any]) -> bytes:
+    def fields(self, values: Mapping[str, Any]) -> list[Any]:
         """Takes the values that it has fields for. A pointer is given as a tensor, or None."""
         fields = [values[field] for field in self.offsets]
         for place in self._pointers:
             tensor = fields[place]
             fields[place] = 0 if tensor is None else tensor.data_ptr()
-        return self._pack(*fields)
+        return fields

@@ -12,8 +12,10 @@ from thresher.paging.key_copy import bits_of, shape_for
 
 PAGE_MULTIPLE = 16
 
+Location = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
 
-def location(tensor: Tensor | None) -> tuple[object, ...] | None:
+
+def location(tensor: Tensor | None) -> Location | None:
     """All that a kernel's launch takes from a tensor."""
     if tensor is None:
         return None
@@ -65,7 +67,7 @@ class PagedKV:
         return 0 if self.key_copy is None else bits_of(self.key_copy, self.k.shape[3])
 
     @cached_property
-    def location(self) -> tuple[object, ...]:
+    def location(self) -> tuple[Location | None, ...]:
         return tuple(map(location, (self.k, self.v, self.k_scale, self.v_scale, self.key_copy)))
 
     def places(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:

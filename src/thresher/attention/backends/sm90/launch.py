@@ -50,18 +50,26 @@ def _kernel(build: builds.Builder, call: Call, space: Workspace) -> Kernel:
     return kernel(q.get_device(), build, variant)
 
 
+def cache_maps(call: Call) -> dict[str, bytes]:
+    kv = call.kv
+    return {"k_map": tensor_map(kv.k, PAGE_MULTIPLE), "v_map": tensor_map(kv.v, PAGE_MULTIPLE)}
+
+
+def query_map(call: Call) -> bytes:
+    return tensor_map(call.q[None], BLOCK_ROWS)
+
+
 def _launch(
     build: builds.Builder, call: Call, space: Workspace, most: int | None = None, **own: Any
 ) -> Launch:
     """A persistent grid: as many CTAs as the GPU holds at once, up to `most`."""
-    loaded, kv = _kernel(build, call, space), call.kv
+    loaded = _kernel(build, call, space)
     ctas = loaded.build.defines.get("CTAS_PER_SM", 1) * multiprocessors(space.device)
-    maps = {"k_map": tensor_map(kv.k, PAGE_MULTIPLE), "v_map": tensor_map(kv.v, PAGE_MULTIPLE)}
-    return loaded.launch(min(ctas, most or ctas), params(call, space, **own) | maps)
+    return loaded.launch(min(ctas, most or ctas), params(call, space, **own) | cache_maps(call))
 
 
 def _blocks_of(call: Call, part: Pass) -> dict[str, Any]:
-    return {"q_map": tensor_map(call.q[None], BLOCK_ROWS), "first_block": part.first_block}
+    return {"q_map": query_map(call), "first_block": part.first_block}
 
 
 def screen_screened(call: Call, space: Workspace, part: Pass) -> list[Launch]:

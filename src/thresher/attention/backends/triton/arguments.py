@@ -19,7 +19,7 @@ LENGTH_ARGUMENTS = [
 """Those that change with lengths or layers: Triton must not specialise on them."""
 
 
-def _strided(scales: Tensor | None) -> tuple[Tensor, int] | None:
+def strided(scales: Tensor | None) -> tuple[Tensor, int] | None:
     return None if scales is None else (scales, scales.stride(0))
 
 
@@ -32,7 +32,7 @@ def key_arguments(call: Call, space: Workspace) -> dict[str, object]:
         "q_strides": q.stride()[:2],
         "k": k,
         "k_strides": k.stride()[:3],
-        "k_scales": _strided(call.kv.k_scale),
+        "k_scales": strided(call.kv.k_scale),
         "page_table": table,
         "table_stride": table.stride(0),
         "scale": scale,
@@ -51,7 +51,7 @@ def value_arguments(call: Call) -> dict[str, object]:
     return {
         "v": call.kv.v,
         "v_strides": call.kv.v.stride()[:3],
-        "v_scales": _strided(call.kv.v_scale),
+        "v_scales": strided(call.kv.v_scale),
         "sinks": call.softmax.sinks,
         "out": call.out,
         "out_strides": call.out.stride()[:2],

@@ -73,7 +73,7 @@ def lead(spec: Spec, routing: Routing, policy: Calibration, layers: int) -> Lead
         return convert(read_json(path), Lead)
     try:
         everywhere = replace(routing, min_prefill_len=1, min_decode_len=1)
-        race = Race(spec, everywhere, policy.sparsity_at, flash_attention)
+        race = Race(spec, everywhere, policy.sparsity_at, flash_attention, layers=layers)
         width = spec.capacity.num_q_heads * spec.capacity.head_dim
         found = Lead.find(race.times, routing, spec.capacity[3:], most_keys(spec), layers, width)
     except Exception as error:
