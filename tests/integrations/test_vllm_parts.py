@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from thresher import ThresherError
 from thresher.attention import backends
+from thresher.gpu.launches import Launch
 from thresher.integrations.vllm import canary, compat, metrics, serve
 from thresher.integrations.vllm.options import SWITCH, VARIABLE, Options
 from thresher.integrations.vllm.serving.beneath import Rest
@@ -288,7 +289,7 @@ def test_a_store_s_launch_is_repeated_only_for_tensors_in_the_same_places(monkey
 
     def write(*arguments):
         made.append(arguments)
-        return partial(repeated.append, len(made))
+        return Launch(partial(repeated.append, len(made)), (), [], None)
 
     monkeypatch.setattr(backends, "writer", lambda _: write)
     layer = Layer((4, 2, 64), 1.0, 0.0, None, False, Rest, None)
