@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -7,6 +8,10 @@ from hypothesis import settings
 # Triton reads this when a kernel is defined, so it must precede any import of ours.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        import interpreter
+
+        interpreter.spare_idle_work()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

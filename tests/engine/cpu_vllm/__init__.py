@@ -4,6 +4,9 @@ The scheduler, cache, model code and attention layer stay vLLM's own. The plugin
 platform, the few compiled operators that the CPU runner calls, and a dense backend in PyTorch.
 """
 
+import os
+import time
+
 
 def platform():
     return "cpu_vllm.platforms.PlainCpu"
@@ -17,6 +20,7 @@ def register():
 
     # On a CPU with these extensions, vLLM packs weights for kernels that only its CPU build has.
     torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+    os.sched_yield = lambda: time.sleep(0.001)  # a rank that waits would spin on a core
     operators.install()
     for slot in ("CPU_ATTN", "FLASH_ATTN", "FLASHINFER"):
         name = "HeadsFirstBackend" if slot == "FLASHINFER" else "DenseBackend"
