@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from thresher.attention.api import SparseAttention
 from thresher.attention.backends.triton import backend
 from thresher.attention.backends.triton.order import sort_items
+from thresher.attention.backends.triton.padding import clear_padding
 from thresher.attention.backends.triton.passes import Pass
 from thresher.attention.backends.triton.widen import widen
 from thresher.attention.call import Call
@@ -38,6 +39,7 @@ from thresher.policy.rule import RULES, SAMPLED
 def compile_only(function, grid):
     def launch(*args, **kwargs):
         kernel = function.run(*args, grid=grid, warmup=True, **kwargs)
+        assert kernel.metadata.enable_fp_fusion, kernel.name
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))
 
     return launch
@@ -55,11 +57,12 @@ def skip_softmax(head_dim):
         )
         for layer in range(2):
             attention.attend(layer, q, kv, torch.empty_like(q), Softmax(0.1), TileStats())
-        if rule is SAMPLED and head_dim == "64":  # and what only Hopper's backend launches
+        if rule is SAMPLED and head_dim == "64":  # and what the calls above leave out
             call, part = Call(q, kv, q, *[None] * 4), Pass(0, 1, 1)
             space = Workspace(replace(attention._kernels.space.sizes, hopper=True), q.device)
             sort_items(call, space, part, 132, cuts=True)
             widen(q.to(torch.float8_e4m3fn), torch.ones(8), q.dtype)
+            clear_padding(q, problem.batch, 600)
         if rule is SAMPLED:
             attention.attend(1, q, copied, torch.empty_like(q), Softmax(0.1))
 

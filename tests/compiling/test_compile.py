@@ -92,7 +92,7 @@ def test_dsa_cuda_kernels_fit(capability):
     ("capability", "family", "count"),
     [
         (80, "skip 128", 10),
-        (90, "skip 64", 12),
+        (90, "skip 64", 13),
         (120, "skip 128", 10),
         (120, "skip 256", 10),
         *((capability, "dsa", 9) for capability in SHARED_BYTES),
@@ -101,6 +101,7 @@ def test_dsa_cuda_kernels_fit(capability):
 def test_triton_kernels_fit_shared_memory(capability, family, count):
     script = Path(__file__).with_name("compile_for.py")
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # which each launch must overrule
     command = sys.executable, script, str(capability), *family.split()
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     kernels = [json.loads(line) for line in lines]

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+FUSED = {"enable_fp_fusion": True}
+"""For every Triton launch. Unasked, 3.9 warns, and 3.10 is to stop fusing multiply-adds."""
+
 Run = Callable[[], object]
 """Launches on the current stream."""
 
@@ -33,7 +36,7 @@ def address(value: object) -> object:
 
 def launch_triton(kernel: Any, grid: tuple[int, int, int], **arguments: Any) -> Launch:
     """Runs a Triton kernel once. `arguments` may include options such as `num_stages`."""
-    compiled, names = kernel[grid](**arguments), kernel.arg_names
+    compiled, names = kernel[grid](**arguments, **FUSED), kernel.arg_names
     values = [arguments[name] for name in names]
     if compiled is None:  # Triton's interpreter has nothing to keep, and needs the tensors
 

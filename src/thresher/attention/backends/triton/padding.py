@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thresher.gpu.launches import FUSED
 from thresher.paging.batch import RaggedBatch
 
 
@@ -36,5 +37,13 @@ def clear_padding(out: Tensor, batch: RaggedBatch, max_kv_len: int) -> None:
     """`out` is contiguous."""
     count = batch.num_requests
     _clear[(count + 2,)](
-        out, batch.cu_seqlens_q, batch.kv_lens, count, len(out), max_kv_len, out[0].numel(), 4096
+        out,
+        batch.cu_seqlens_q,
+        batch.kv_lens,
+        count,
+        len(out),
+        max_kv_len,
+        out[0].numel(),
+        4096,
+        **FUSED,
     )

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thresher.gpu.launches import FUSED
 from thresher.integers import cdiv, next_power_of_2
 
 TOKENS = 4
@@ -36,5 +37,5 @@ def widen(query: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     tokens, kv_heads = rows.shape[0], scales.shape[0]
     strides, columns = (rows.stride(0), scales.stride(0)), rows.shape[1] // kv_heads
     sizes = columns, next_power_of_2(columns), TOKENS
-    _widen[cdiv(tokens, TOKENS), kv_heads](rows, scales, out, tokens, *strides, *sizes)
+    _widen[cdiv(tokens, TOKENS), kv_heads](rows, scales, out, tokens, *strides, *sizes, **FUSED)
     return out

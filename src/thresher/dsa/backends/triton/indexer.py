@@ -10,6 +10,7 @@ from thresher.dsa.backends.triton.fp8 import decode
 from thresher.dsa.backends.triton.plan import TILE_KEYS, Plan, first_above
 from thresher.dsa.backends.triton.writes import GROUP, index_places
 from thresher.gpu.devices import multiprocessors
+from thresher.gpu.launches import FUSED
 from thresher.integers import next_power_of_2
 
 
@@ -118,6 +119,7 @@ def index_logits(
         cache.shape[1],
         TILE_KEYS,
         num_stages=2,
+        **FUSED,
     )
 
 
@@ -126,6 +128,6 @@ def gather_keys(cache: Tensor, pages: Tensor, length: Tensor, width: int) -> tup
     values = cache.new_empty((width, caches.GROUP))
     scales = cache.new_empty(width, dtype=torch.float32)
     _gather[(width // TILE_KEYS,)](
-        cache, cache.stride(0), pages, length, values, scales, cache.shape[1], TILE_KEYS
+        cache, cache.stride(0), pages, length, values, scales, cache.shape[1], TILE_KEYS, **FUSED
     )
     return values.view(caches.FP8), scales

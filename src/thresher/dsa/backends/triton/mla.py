@@ -7,6 +7,7 @@ from torch import Tensor
 
 from thresher.dsa.backends.triton.fp8 import decode
 from thresher.dsa.backends.triton.writes import GROUP, LATENT_DIM, ROPE_DIM
+from thresher.gpu.launches import FUSED
 from thresher.integers import cdiv
 
 HEADS = 16
@@ -135,11 +136,12 @@ def sparse_mla(
         KEYS=32,
         PAGE=cache.shape[1],
         num_stages=2,
+        **FUSED,
     )
 
 
 def join(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over the keys of all splits, from `sparse_mla`'s result for each."""
     out, lse = torch.empty_like(outs[0]), torch.empty_like(lses[0])
-    _join[(lse.numel(),)](outs, lses, out, lse, len(outs), MAX_SPLITS, num_warps=2)
+    _join[(lse.numel(),)](outs, lses, out, lse, len(outs), MAX_SPLITS, num_warps=2, **FUSED)
     return out, lse

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from thresher.dsa.caches import INDEX_BYTES
 from thresher.dsa.shard import Shard
+from thresher.gpu.launches import FUSED
 from thresher.integers import round_up
 from thresher.paging.batch import RaggedBatch
 
@@ -121,6 +122,7 @@ class Plan:
             TILE_KEYS,
             WIDTH=1024,
             num_warps=16,
+            **FUSED,
         )
 
     def pieces(self) -> Iterator[range]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from thresher.dsa.backends.triton.plan import local_length
 from thresher.dsa.shard import Shard
+from thresher.gpu.launches import FUSED
 
 
 @triton.jit(
@@ -77,5 +78,6 @@ def find_slots(
         page_size,
         WIDTH=2048,
         num_warps=8,
+        **FUSED,
     )
     return slots, lengths

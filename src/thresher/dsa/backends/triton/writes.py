@@ -7,6 +7,7 @@ from torch import Tensor
 
 from thresher.dsa import caches
 from thresher.dsa.backends.triton.fp8 import FP8_MAX, encode, power_of_two_scale
+from thresher.gpu.launches import FUSED
 from thresher.integers import cdiv
 
 GROUP, LATENT_DIM, ROPE_DIM = map(tl.constexpr, (caches.GROUP, caches.LATENT_DIM, caches.ROPE_DIM))
@@ -96,13 +97,13 @@ def _write_latents(
 def write_index_keys(cache: Tensor, slots: Tensor, keys: Tensor) -> None:
     count = min(len(slots), len(keys))
     _write_index_keys[(cdiv(count, ROWS),)](
-        cache, cache.stride(0), slots, keys, keys.stride(0), count, cache.shape[1], ROWS
+        cache, cache.stride(0), slots, keys, keys.stride(0), count, cache.shape[1], ROWS, **FUSED
     )
 
 
 def write_latents(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     _write_latents[(min(len(slots), len(rows)),)](
-        cache, cache.stride()[:2], slots, rows, rows.stride(0), cache.shape[1]
+        cache, cache.stride()[:2], slots, rows, rows.stride(0), cache.shape[1], **FUSED
     )
 
 
@@ -110,5 +111,5 @@ def quantise_queries(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """See `caches.quantise_queries`. Both are contiguous."""
     codes, folded = torch.empty_like(q, dtype=torch.uint8), torch.empty_like(weights)
     count = weights.numel()
-    _quantise_queries[(cdiv(count, ROWS),)](q, weights, codes, folded, count, ROWS)
+    _quantise_queries[(cdiv(count, ROWS),)](q, weights, codes, folded, count, ROWS, **FUSED)
     return codes.view(caches.FP8), folded
