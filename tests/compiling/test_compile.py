@@ -88,6 +88,17 @@ def test_dsa_cuda_kernels_fit(capability):
             check_build(dsa_launch.mla_build(heads, fp8, 64), 90)
 
 
+def printed_by(script, *arguments):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # which each launch must overrule
+    command = sys.executable, Path(__file__).with_name(script), *arguments
+    return subprocess.check_output(command, env=environment, text=True).splitlines()
+
+
+def test_no_step_of_a_server_compiles_a_kernel_after_its_prewarm():
+    assert printed_by("after_prewarm.py") == []
+
+
 @pytest.mark.parametrize(
     ("capability", "family", "count"),
     [
@@ -99,11 +110,7 @@ def test_dsa_cuda_kernels_fit(capability):
     ],
 )
 def test_triton_kernels_fit_shared_memory(capability, family, count):
-    script = Path(__file__).with_name("compile_for.py")
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # which each launch must overrule
-    command = sys.executable, script, str(capability), *family.split()
-    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    lines = printed_by("compile_for.py", str(capability), *family.split())
     kernels = [json.loads(line) for line in lines]
     assert len({kernel["name"] for kernel in kernels}) == count
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]] == []
