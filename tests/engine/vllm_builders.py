@@ -59,7 +59,9 @@ def build(builder, q_lens, kv_lens, buffers=None):
     table = torch.zeros(len(q_lens), 256, dtype=torch.int32)
     tensors = starts, lengths, table, torch.zeros(sum(q_lens), dtype=torch.int64)
     if buffers is not None:
-        tensors = [buffers.setdefault(n, own).copy_(own) for n, own in enumerate(tensors)]
+        tensors = [
+            buffers.setdefault((n, len(own)), own).copy_(own) for n, own in enumerate(tensors)
+        ]
     starts, lengths, table, slots = tensors
     common = CommonAttentionMetadata(
         query_start_loc=starts,
@@ -145,17 +147,24 @@ def check_a_schedule_is_kept_while_it_would_be_the_same(model):
         ([1, 1], [56, 64], True),  # and the step before was planned
         ([1, 1], [57, 64], False),
     ]
-    last = None
+    buffers, last = {}, None
     with patch.object(flash_attn, "get_scheduler_metadata", lambda **_: torch.zeros(1)):
         for q_lens, kv_lens, is_new in steps:
             begin(builder, q_lens)
-            metadata = build(builder, q_lens, kv_lens)
+            metadata = build(builder, q_lens, kv_lens, buffers)
             assert metadata.scheduler_metadata is not None
             assert (metadata.scheduler_metadata is not last) == is_new, kv_lens
             assert metadata.max_seq_len == max(kv_lens)
+            assert metadata.query_start_loc.diff().tolist() == q_lens
+            assert metadata.seq_lens[0] == kv_lens[0]
             last = metadata.scheduler_metadata
         begin(builder, [1, 1], [arrival(0)])  # the engine may have slept
-        assert build(builder, [1, 1], [58, 64]).scheduler_metadata is not last
+        woken = build(builder, [1, 1], [58, 64], buffers)
+        assert woken.scheduler_metadata is not last
+        begin(builder, [1, 1])
+        assert build(builder, [1, 1], [59, 64], buffers) is woken
+        begin(builder, [1, 1])  # with tensors in other places
+        assert build(builder, [1, 1], [60, 64]).seq_lens.tolist() == [60, 64]
 
 
 def check_like_steps_share_their_metadata(model, graphed_rows):
@@ -180,7 +189,7 @@ def check_like_steps_share_their_metadata(model, graphed_rows):
     assert not is_kept([3014, 2002], [arrival(1)])
     assert not is_kept([3015, 2003], is_step=False)
     assert [is_kept([3015 + n, 2003 + n]) for n in range(2)] == [False, True]
-    buffers.pop(1)
+    buffers.pop((1, 2))
     assert [is_kept([3017 + n, 2005 + n]) for n in range(2)] == [False, True]
     assert not is_kept([3019, 2007], [arrival(1, thresher="dense")])
     assert not is_kept([3020, 2008])

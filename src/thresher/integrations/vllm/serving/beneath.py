@@ -49,7 +49,7 @@ class Rest:
 
 class FlashAttentionRest(Rest):
     """A small model's steps wait for the host. A step that passes through makes up for our share
-    of that by keeping the last one's schedule, as long as it would get the same."""
+    of that by keeping the last one's metadata, as long as it would get the same schedule."""
 
     takes_padding = is_raced = True
 
@@ -57,8 +57,8 @@ class FlashAttentionRest(Rest):
         super().__init__(whole, arguments, keywords)
         compat.split_small_batches_only(self.builder, whole.vllm_config)
         self._host_knows_rows = not compat.verifies_adaptively(whole.vllm_config)
-        self._scheduled: object = None  # what the builder's last schedule depends on
-        self._schedule: Tensor | None = None
+        self._scheduled: object = None  # what the builder's last metadata depends on
+        self._metadata: Any = None
 
     def build(self, common: Any, left: Tensor, routing: Routing, dense: Any) -> Any:
         self._scheduled = None
@@ -75,16 +75,13 @@ class FlashAttentionRest(Rest):
 
     def build_whole(self, common: Any, arrivals: int) -> Any:
         before, self._scheduled = self._scheduled, None
-        if self._host_knows_rows and common.num_reqs <= SCHEDULE_KEYS:
+        if common.num_reqs <= SCHEDULE_KEYS and (basis := self.basis(common)):
             blocks = [cdiv(n, SCHEDULE_KEYS) for n in common.seq_lens_cpu_upper_bound.tolist()]
-            self._scheduled = arrivals, common.query_start_loc_cpu.tolist(), blocks
+            self._scheduled = arrivals, common.query_start_loc_cpu.tolist(), blocks, basis
         if before is None or before != self._scheduled:
-            metadata = self.builder.build(0, common)
-            self._schedule = metadata.scheduler_metadata
-        else:
-            metadata = self.builder.build(0, common, fast_build=True)
-            metadata.scheduler_metadata = self._schedule
-        return metadata
+            self._metadata = self.builder.build(0, common)
+        self._metadata.max_seq_len = common.max_seq_len
+        return self._metadata
 
 
 class FlashInferRest(Rest):
