@@ -525,6 +525,32 @@ def test_next_turns_share_their_history_but_no_size_or_start():
     assert len({prompt[7168] for prompt in prompts}) == 64
 
 
+def test_a_refusal_carries_the_log_of_the_server_that_gave_it(tmp_path):
+    from urllib.error import HTTPError
+
+    from thresher.bench.server import Server
+
+    (tmp_path / "health").touch()
+    script = "import http.server as h, os, sys; os.chdir(sys.argv[1]); "
+    script += "h.test(h.SimpleHTTPRequestHandler, bind=sys.argv[3], port=int(sys.argv[5]))"
+    asked, other = (
+        Server([sys.executable, "-c", script, str(tmp_path)], os.environ) for _ in range(2)
+    )
+    with pytest.raises(HTTPError) as refusal, asked, other:
+        asked.wait()
+        asked.get("/absent")
+    (note,) = refusal.value.__notes__
+    assert "GET /absent" in note
+
+
+def test_a_host_that_speeds_up_favours_neither_server():
+    from thresher.bench.serving import in_turn
+
+    drift = iter(range(100, 0, -1))
+    pairs = [in_turn(lambda ms, _: ms + next(drift), 0, 1000, turn) for turn in range(4)]
+    assert pairs == [(100, 1099), (97, 1098), (96, 1095), (93, 1094)]
+
+
 def test_a_speed_up_s_error_is_its_spread_over_runs():
     from thresher.bench.serving import speedup_error
 

@@ -20,6 +20,7 @@ from thresher.policy.rule import Phase
 
 START_TIMEOUT_S = 1800
 REQUEST_TIMEOUT_S = 600
+LOG_CHARACTERS = 12000
 
 
 class Server:
@@ -43,7 +44,9 @@ class Server:
         )
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        if isinstance(error, HTTPError) and self.answered(error):
+            error.add_note(f"The server's log ends:\n{self.log[-LOG_CHARACTERS:]}")
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(10)
@@ -55,6 +58,9 @@ class Server:
     @property
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")
+
+    def answered(self, error: HTTPError) -> bool:
+        return error.url.startswith(f"{self.url}/")
 
     def cause_of(self, error: HTTPError) -> str:
         """The first exception in its log, since a dead engine's reply names none; or the reply."""
@@ -68,7 +74,7 @@ class Server:
                 self.get("/health")
                 return
             time.sleep(0.2)
-        raise RuntimeError(f"the server did not start; its log ends:\n{self.log[-12000:]}")
+        raise RuntimeError(f"the server did not start; its log ends:\n{self.log[-LOG_CHARACTERS:]}")
 
     def get(self, path: str) -> str:
         with self._opener.open(self.url + path, timeout=REQUEST_TIMEOUT_S) as response:

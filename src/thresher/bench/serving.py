@@ -193,6 +193,16 @@ def cases(texts: Texts, requests: int, caching: bool, speculation: bool = False)
     ]
 
 
+def in_turn(
+    measure: Callable[[Server, int], float], ours: Server, stock: Server, turn: int
+) -> tuple[float, float]:
+    """Each goes first in every other turn, so that a host whose speed drifts favours neither."""
+    if turn % 2:
+        peer_ms = measure(stock, turn)
+        return measure(ours, turn), peer_ms
+    return measure(ours, turn), measure(stock, turn)
+
+
 def speedup_error(pairs: Sequence[Sequence[float]]) -> float:
     """Of the ratio of medians, by resampling the turns."""
     resampled = np.random.default_rng(0).choice(pairs, (RESAMPLES, len(pairs)))
@@ -217,9 +227,9 @@ def bench_serving(
         for server in (ours, stock):
             prepare(server)
         before, began = ours.tiles(phase), time.perf_counter()
-        pairs = [(measure(ours, turn), measure(stock, turn)) for turn in track(range(turns), name)]
+        pairs = [in_turn(measure, ours, stock, turn) for turn in track(range(turns), name)]
         while len(pairs) < MOST_TURNS and time.perf_counter() < began + seconds:
-            pairs.append((measure(ours, len(pairs)), measure(stock, len(pairs))))
+            pairs.append(in_turn(measure, ours, stock, len(pairs)))
         seen, skipped = np.subtract(ours.tiles(phase), before).tolist()
         ms, peer_ms = np.median(pairs, 0).tolist()
         yield Comparison(name, ms, peer_ms, seen, skipped / max(seen, 1), speedup_error(pairs))

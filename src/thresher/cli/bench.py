@@ -143,8 +143,7 @@ def _served(
         try:
             return list(bench_serving(own, stock, texts, requests, output.track, kinds, seconds))
         except HTTPError as error:
-            is_own = error.url.startswith(f"{own.url}/")
-            name, server = ("thresher", own) if is_own else ("vllm", stock)
+            name, server = ("thresher", own) if own.answered(error) else ("vllm", stock)
             raise ThresherError(f"{name} serve failed: {server.cause_of(error)}") from None
 
 
