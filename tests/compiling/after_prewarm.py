@@ -5,11 +5,10 @@ Nothing is compiled or launched. A process of its own, since tests run Triton's 
 
 from collections import defaultdict
 from itertools import product
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from compile_for import pretend_gpu
 
 from thresher.attention import backends
 from thresher.attention.api import SparseAttention, with_key_copy
@@ -55,13 +54,7 @@ def only_look_up(function, grid):
 
 
 def pretend():
-    target = GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=int, get_current_stream=int, get_current_target=lambda: target
-        )
-    )
-    triton.JITFunction.__getitem__ = only_look_up
+    pretend_gpu(90, only_look_up)
     triton.knobs.runtime.jit_cache_hook = lambda fn, key, **_: not compiled.add((fn.name, key))
 
     def load(self, build):

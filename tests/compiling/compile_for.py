@@ -36,6 +36,18 @@ from thresher.paging import key_copy
 from thresher.policy.rule import RULES, SAMPLED
 
 
+def pretend_gpu(capability, launcher):
+    """`launcher(function, grid)` then stands in for each `function[grid]`."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    triton.JITFunction.__getitem__ = launcher
+
+
 def compile_only(function, grid):
     def launch(*args, **kwargs):
         kernel = function.run(*args, grid=grid, warmup=True, **kwargs)
@@ -87,12 +99,5 @@ def dsa():
 
 if __name__ == "__main__":
     capability, family, *arguments = sys.argv[1:]
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
-        )
-    )
-    triton.JITFunction.__getitem__ = compile_only
+    pretend_gpu(int(capability), compile_only)
     {"skip": skip_softmax, "dsa": dsa}[family](*arguments)
