@@ -194,7 +194,7 @@ def test_the_server_gives_stock_vllm_s_log_probabilities(cache, tmp_path):
         sep="\n",
     )
     assert not re.search("could not prewarm|will not go to", log)
-    assert "Capturing CUDA graphs (decode, FULL)" in log
+    assert re.search(r"Capturing CUDA graphs \((decode, )?FULL\)", log)
     tokens = 2 * sum(len(prompt) + steps - 1 for prompt in prompts)  # of two layers
     # vLLM itself attends to a step whose prompts are all within k, and 0.35 selects nothing there.
     unscored = 0 if compat.installed_version().startswith("0.26") else 2 * 1024
