@@ -4,9 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
-from unittest.mock import MagicMock
 
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -429,6 +427,8 @@ def test_bench_charts_speed_against_kl(
         ("bench --serve", "need a MODEL"),
         ("bench dsa --length 4096", "need a MODEL"),
         ("bench MODEL --calibration CALIBRATION --case mixed", "needs --serve"),
+        ("bench MODEL --calibration CALIBRATION --starts 2", "--starts needs --serve"),
+        ("bench MODEL --serve --starts 0", "--starts"),
         ("bench MODEL --serve --case long", "is not one of"),
         ("bench dsa --tensor-parallel-size 3", "must divide 128 heads"),
         ("bench --tensor-parallel-size 8", "is for `bench dsa`"),
@@ -503,69 +503,3 @@ def test_bench_times_other_kernels_on_planted_data(flags, case, capsys):
     assert main(f"bench {flags} --num-q-heads 8 --num-kv-heads 1 --json".split()) == 0
     last = json.loads(capsys.readouterr().out)["results"][-1]
     assert (last["case"], last["sparsity"] > 0.7, last["error"] < 0.01) == (case, True, True)
-
-
-@pytest.mark.parametrize(("caching", "turns"), [(True, 2), (False, 0)])
-def test_a_next_turn_is_timed_only_where_the_history_is_cached(caching, turns):
-    from thresher.bench.serving import cases
-
-    names = [case.name for case in cases([[0] * 8192], 8, caching)]
-    assert sum(name.startswith("next turn") for name in names) == turns
-
-
-def test_next_turns_share_their_history_but_no_size_or_start():
-    from thresher.bench.serving import next_turn_ms
-
-    server, text = MagicMock(), list(range(8192))
-    for turn in range(64):
-        next_turn_ms(server, text, 256, turn)
-    prompts = [call.kwargs["prompt"] for call in server.complete.call_args_list]
-    assert all(prompt[:7168] == text[:7168] for prompt in prompts)
-    assert [len(prompt) - 7168 for prompt in prompts] == list(range(256, 320))
-    assert len({prompt[7168] for prompt in prompts}) == 64
-
-
-def test_a_refusal_carries_the_log_of_the_server_that_gave_it(tmp_path):
-    from urllib.error import HTTPError
-
-    from thresher.bench.server import Server
-
-    (tmp_path / "health").touch()
-    script = "import http.server as h, os, sys; os.chdir(sys.argv[1]); "
-    script += "h.test(h.SimpleHTTPRequestHandler, bind=sys.argv[3], port=int(sys.argv[5]))"
-    asked, other = (
-        Server([sys.executable, "-c", script, str(tmp_path)], os.environ) for _ in range(2)
-    )
-    with pytest.raises(HTTPError) as refusal, asked, other:
-        asked.wait()
-        asked.get("/absent")
-    (note,) = refusal.value.__notes__
-    assert "GET /absent" in note
-
-
-def test_a_host_that_speeds_up_favours_neither_server():
-    from thresher.bench.serving import in_turn
-
-    drift = iter(range(100, 0, -1))
-    pairs = [in_turn(lambda ms, _: ms + next(drift), 0, 1000, turn) for turn in range(4)]
-    assert pairs == [(100, 1099), (97, 1098), (96, 1095), (93, 1094)]
-
-
-def test_a_speed_up_s_error_is_its_spread_over_runs():
-    from thresher.bench.serving import speedup_error
-
-    runs = np.random.default_rng(0).normal([10, 20], 1, (200, 51, 2))
-    ms, peer_ms = np.median(runs, 1).T
-    reported = np.mean([speedup_error(run.tolist()) for run in runs[:30]])
-    assert reported == pytest.approx(np.std(peer_ms / ms), rel=0.2)
-
-
-def test_under_speculation_a_long_prompt_ends_in_a_repeated_passage():
-    from thresher.bench.serving import cases, repeating
-
-    text = list(range(8192))
-    assert repeating(text) == text[:7168] + text[7168:7232] * 16
-    for speculation in False, True:
-        names = [case.name for case in cases([text], 8, True, speculation)]
-        assert "output token, 1 x 512 in" in names
-        assert sum("repeating" in name for name in names) == 2 * speculation

@@ -4,13 +4,13 @@ import statistics
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from thresher.bench.comparison import Comparison, over_turns
 from thresher.bench.server import Server
 from thresher.calibration.engine import Track
 from thresher.policy.rule import Phase
@@ -23,13 +23,14 @@ MEDIUM_PROMPT = 16384
 NEXT_TURNS, TURN_SIZES = (256, 1024), 64
 """Real turns are rarely of one size twice, so each has up to so many tokens more."""
 
+SHORTEST_HISTORY = 3072
+"""A prompt of no more tokens is not timed with next turns."""
+
 LONG_TURNS = 3
 """Of the cases that take seconds each."""
 
 STEADY_S, MOST_TURNS = 10, 500
 """A quick case gets more turns, until it has taken so long or had so many."""
-
-RESAMPLES = 1000
 
 PASSAGE, COPIES = 64, 16
 
@@ -44,22 +45,6 @@ class Kind(StrEnum):
     NEXT_TURN = "next-turn"
     SHORT = "short"
     MIXED = "mixed"
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Median milliseconds. `sparsity` is read from the server's metrics."""
-
-    case: str
-    ms: float
-    peer_ms: float
-    tiles_seen: int
-    sparsity: float
-    speedup_error: float  # one standard error
-
-    @property
-    def speedup(self) -> float:
-        return self.peer_ms / self.ms
 
 
 def _ms(work: Callable[[], object]) -> float:
@@ -182,7 +167,7 @@ def cases(texts: Texts, requests: int, caching: bool, speculation: bool = False)
         *[first_token(MEDIUM_PROMPT)] * (length > 1.5 * MEDIUM_PROMPT),
         *[output_token(1)] * (requests > 1),
         *[output_token(1, SHORT_PROMPT)] * (length > SHORT_PROMPT),
-        *(next_turn(tokens) for tokens in NEXT_TURNS if caching and length > 3 * max(NEXT_TURNS)),
+        *(next_turn(tokens) for tokens in NEXT_TURNS if caching and length > SHORTEST_HISTORY),
         Case(
             Kind.MIXED,
             mixed,
@@ -201,13 +186,6 @@ def in_turn(
         peer_ms = measure(stock, turn)
         return measure(ours, turn), peer_ms
     return measure(ours, turn), measure(stock, turn)
-
-
-def speedup_error(pairs: Sequence[Sequence[float]]) -> float:
-    """Of the ratio of medians, by resampling the turns."""
-    resampled = np.random.default_rng(0).choice(pairs, (RESAMPLES, len(pairs)))
-    ms, peer_ms = np.median(resampled, 1).T
-    return float(np.std(peer_ms / ms))
 
 
 def bench_serving(
@@ -231,5 +209,4 @@ def bench_serving(
         while len(pairs) < MOST_TURNS and time.perf_counter() < began + seconds:
             pairs.append(in_turn(measure, ours, stock, len(pairs)))
         seen, skipped = np.subtract(ours.tiles(phase), before).tolist()
-        ms, peer_ms = np.median(pairs, 0).tolist()
-        yield Comparison(name, ms, peer_ms, seen, skipped / max(seen, 1), speedup_error(pairs))
+        yield over_turns(name, pairs, seen, skipped)

@@ -5,27 +5,21 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.error import HTTPError
 
 import typer
 
-from thresher.bench.server import Server
-from thresher.bench.serving import DECODE_TOKENS, STEADY_S, Kind, bench_serving
+from thresher.bench.serving import DECODE_TOKENS, STEADY_S, Kind
 from thresher.calibration.selection import select
 from thresher.calibration.texts import Split, Tokenizer, builtin_texts
-from thresher.cli import bench_dsa, engines, options, ours, output, prompts
+from thresher.cli import bench_dsa, bench_serve, engines, options, ours, output, prompts
 from thresher.errors import ThresherError
 from thresher.files import check_writable, write_text
 from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.options import Options
-from thresher.integrations.vllm.serve import stock_server, thresher_server, with_graphs
 from thresher.models.config import ModelConfig, load_config
 from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
 from thresher.policy.rule import SAMPLED, SCREENED, find_rule
-
-SERVER_MEMORY_SHARE = 0.4
-"""Two servers share the GPU."""
 
 
 def _texts(
@@ -114,39 +108,6 @@ def _frontier(
     output.print_table(["rule", "skipped", "KL", f"speed-up over {points[0].peer}"], rows)
 
 
-def _served(
-    config: ModelConfig,
-    settings: Options,
-    texts: list[list[int]],
-    requests: int,
-    flags: list[str],
-    kinds: list[Kind],
-    seconds: int,
-) -> list[Any]:
-    shape, max_len = config.attention, len(texts[0]) + DECODE_TOKENS
-    token_bytes = 4 * shape.num_layers * shape.num_kv_heads * shape.head_dim
-    # A fixed cache, since each server would count the other's memory as its own. It has room
-    # for the key copy.
-    cache_bytes = int(1.25 * requests * max_len * token_bytes)
-    flags = [
-        *("--max-model-len", str(max_len), "--kv-cache-memory-bytes", str(cache_bytes)),
-        *("--gpu-memory-utilization", str(SERVER_MEMORY_SHARE)),
-        *with_graphs(config, flags),  # they speed up stock vLLM too
-    ]
-    with (
-        Server(*thresher_server(config.name, flags, settings)) as own,
-        Server(*stock_server(config.name, flags)) as stock,
-    ):
-        output.note("Starting both servers.")
-        own.wait()
-        stock.wait()
-        try:
-            return list(bench_serving(own, stock, texts, requests, output.track, kinds, seconds))
-        except HTTPError as error:
-            name, server = ("thresher", own) if own.answered(error) else ("vllm", stock)
-            raise ThresherError(f"{name} serve failed: {server.cause_of(error)}") from None
-
-
 def _machine(as_json: bool) -> dict[str, Any]:
     """Printed as a heading, unless it goes into JSON."""
     import torch
@@ -159,6 +120,16 @@ def _machine(as_json: bool) -> dict[str, Any]:
     return {"device": device, "versions": versions}
 
 
+def _print_kernels(results: list[Any]) -> None:
+    headers = ["case", "skipped", "ms", f"{results[0].peer} ms", "speed-up", "data", "error"]
+    rows = [[*output.timing_cells(r), r.data, f"{r.error:.4f}"] for r in results]
+    if any(r.modelopt_ms for r in results):
+        headers.append("ModelOpt")
+        for cells, r in zip(rows, results, strict=True):
+            cells.append(f"{r.peer_ms / r.modelopt_ms:.2f}x" if r.modelopt_ms else "")
+    output.print_table(headers, rows)
+
+
 def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | None) -> None:
     machine = _machine(as_json)
     quality = policy.record.quality[-1:] if policy and policy.record else ()
@@ -168,28 +139,7 @@ def _print(results: list[Any], served: bool, as_json: bool, policy: Policy | Non
             machine | {"results": timings, "quality": [asdict(row) for row in quality]}
         )
         return
-    headers = [
-        "case",
-        "skipped",
-        "ms",
-        f"{'stock vLLM' if served else results[0].peer} ms",
-        "speed-up",
-    ]
-    rows = [
-        [r.case, f"{r.sparsity:.1%}", f"{r.ms:.3f}", f"{r.peer_ms:.3f}", f"{r.speedup:.2f}x"]
-        for r in results
-    ]
-    if served:
-        headers.append("±")
-        rows = [[*row, f"{r.speedup_error:.3f}"] for row, r in zip(rows, results, strict=True)]
-    else:
-        headers += ["data", "error"]
-        rows = [[*row, r.data, f"{r.error:.4f}"] for row, r in zip(rows, results, strict=True)]
-        if any(r.modelopt_ms for r in results):
-            headers.append("ModelOpt")
-            for cells, r in zip(rows, results, strict=True):
-                cells.append(f"{r.peer_ms / r.modelopt_ms:.2f}x" if r.modelopt_ms else "")
-    output.print_table(headers, rows)
+    (bench_serve.print_rows if served else _print_kernels)(results)
     for row in quality:
         print(f"This calibration's KL on held-out text of {row.length} tokens is {row.kl:.4f}.")
 
@@ -224,6 +174,9 @@ def command(
     seconds: Annotated[
         int, typer.Option(min=0, max=3600, help="Repeat each case of --serve for so long.")
     ] = STEADY_S,
+    starts: Annotated[
+        int, typer.Option(min=1, max=100, help="Repeat all of --serve with so many new servers.")
+    ] = 1,
     chart: Annotated[
         Path | None, typer.Option(help="Draw a model's speed-up against KL, by rule, in this SVG.")
     ] = None,
@@ -262,8 +215,8 @@ def command(
     variant = rule, portable, fp8, draft_tokens
     if model and any(variant):
         raise ThresherError("--rule, --portable, --fp8 and --draft-tokens take no MODEL")
-    if kinds and not serve:
-        raise ThresherError("--case needs --serve")
+    if (kinds or starts > 1) and not serve:
+        raise ThresherError(f"{'--case' if kinds else '--starts'} needs --serve")
     if (compare or peers) and not chart:
         raise ThresherError("--compare and --peers need --chart")
     if model is None or model.lower() == "dsa":
@@ -303,7 +256,8 @@ def command(
         )
     if serve:
         flags = shlex.split(vllm_flags) + ["--trust-remote-code"] * trust_remote_code
-        results = _served(config, settings, texts, requests, flags, kinds or list(Kind), seconds)
+        wanted = bench_serve.Wanted(requests, kinds or list(Kind), seconds, starts)
+        results = bench_serve.run(config, settings, texts, flags, wanted)
     else:
         results = _real(config, policy, texts[0], block_size, trust_remote_code)
     _print(results, serve, as_json, policy)

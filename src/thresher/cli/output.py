@@ -53,5 +53,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     Console(markup=False, highlight=False, emoji=False, width=200).print(table)
 
 
+def timing_cells(row: Any) -> list[str]:
+    """The first columns of `bench`, for kernels as for servers."""
+    times = f"{row.ms:.3f}", f"{row.peer_ms:.3f}"
+    return [row.case, f"{row.sparsity:.1%}", *times, f"{row.speedup:.2f}x"]
+
+
 def print_quality(rows: Iterable[Quality]) -> None:
     print_table(HEADERS, map(cells, rows))
