@@ -1,5 +1,7 @@
 import json
 import re
+import shlex
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from urllib.error import HTTPError
@@ -265,6 +267,7 @@ def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypat
     """One server stands on both sides."""
     small = {"DECODE_TOKENS": 48, "SHORT_REQUESTS": 2, "SHORT_OUTPUT": 2, "MEDIUM_PROMPT": 1024}
     small |= {"NEXT_TURNS": (64, 256), "MIXED_REQUESTS": 4, "MIXED_OUTPUT": 2}
+    small["SHORTEST_HISTORY"] = 768
     for name, value in small.items():
         monkeypatch.setattr(serving, name, value)
     flags = "--calibration", sampled_file, *vllm.server_flags(), "--enable-prefix-caching"
@@ -283,3 +286,18 @@ def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypat
     assert min(row.sparsity for row in (first, output, medium, alone, mixed)) > 0.1
     assert short.tiles_seen == short_alone.tiles_seen == 0
     assert 0 < turn.tiles_seen < longer_turn.tiles_seen < first.tiles_seen / 2  # history is cached
+
+
+@pytest.mark.parametrize("vllm", ["0.26.0"], indirect=True)
+def test_bench_starts_both_servers_anew(vllm, model_folder, sampled_file):
+    flags = "--serve --case first-token --length 1500 --seconds 0 --starts 2 --json"
+    servers = f"--vllm-flags={shlex.join(vllm.server_flags())}"
+    command = vllm.command("bench", model_folder, "--calibration", sampled_file, servers)
+    done = subprocess.run(
+        [*command, *flags.split()], env=vllm.environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    (row,) = json.loads(done.stdout)["results"]
+    low, high = sorted(start["peer_ms"] / start["ms"] for start in row["starts"])
+    assert low < row["speedup"] < high
+    assert (row["case"], row["sparsity"] > 0.1) == ("first token, 1500 in", True)
