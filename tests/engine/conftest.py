@@ -56,9 +56,12 @@ class Installation:
 
     def thresher(self, *arguments, **settings):
         """The JSON result of a command that starts an engine."""
-        more = "--engine", "vllm", "--dtype", "float32", "--json"
+        more = "--engine", "vllm", "--dtype", "float32"
         engine = "--engine_kwargs", json.dumps(self.settings | settings)
-        command = self.command(*arguments, *more, *engine)
+        return self.json_of(*arguments, *more, *engine)
+
+    def json_of(self, *arguments):
+        command = self.command(*arguments, "--json")
         done = subprocess.run(
             command, env=self.environment, capture_output=True, text=True, timeout=400
         )

@@ -1,7 +1,6 @@
 import json
 import re
 import shlex
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from urllib.error import HTTPError
@@ -290,14 +289,10 @@ def test_every_serving_case_is_timed(vllm, model_folder, sampled_file, monkeypat
 
 @pytest.mark.parametrize("vllm", ["0.26.0"], indirect=True)
 def test_bench_starts_both_servers_anew(vllm, model_folder, sampled_file):
-    flags = "--serve --case first-token --length 1500 --seconds 0 --starts 2 --json"
+    flags = "--serve --case first-token --length 1500 --seconds 0 --starts 2"
     servers = f"--vllm-flags={shlex.join(vllm.server_flags())}"
-    command = vllm.command("bench", model_folder, "--calibration", sampled_file, servers)
-    done = subprocess.run(
-        [*command, *flags.split()], env=vllm.environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
-    (row,) = json.loads(done.stdout)["results"]
+    own = "--calibration", sampled_file, servers, *flags.split()
+    (row,) = vllm.json_of("bench", model_folder, *own)["results"]
     low, high = sorted(start["peer_ms"] / start["ms"] for start in row["starts"])
     assert low < row["speedup"] < high
     assert (row["case"], row["sparsity"] > 0.1) == ("first token, 1500 in", True)

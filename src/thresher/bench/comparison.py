@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from thresher.calibration.measure import standard_error
+
 RESAMPLES = 1000
 
 
@@ -55,7 +57,7 @@ def over_starts(rows: Sequence[Comparison]) -> Comparison:
         return rows[0]
     ms = statistics.geometric_mean(row.ms for row in rows)
     peer_ms = statistics.geometric_mean(row.peer_ms for row in rows)
-    between = statistics.stdev(math.log(row.speedup) for row in rows) / math.sqrt(len(rows))
+    between = standard_error([[math.log(row.speedup)] for row in rows])
     within = math.hypot(*(row.speedup_error / row.speedup for row in rows)) / len(rows)
     seen, skipped = sum(r.tiles_seen for r in rows), sum(r.tiles_seen * r.sparsity for r in rows)
     error, starts = max(between, within) * peer_ms / ms, tuple(s for r in rows for s in r.starts)

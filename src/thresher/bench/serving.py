@@ -23,7 +23,7 @@ MEDIUM_PROMPT = 16384
 NEXT_TURNS, TURN_SIZES = (256, 1024), 64
 """Real turns are rarely of one size twice, so each has up to so many tokens more."""
 
-SHORTEST_HISTORY = 3072
+SHORTEST_HISTORY = 3 * max(NEXT_TURNS)
 """A prompt of no more tokens is not timed with next turns."""
 
 LONG_TURNS = 3
