@@ -47,8 +47,8 @@ def test_each_side_of_a_race_gets_its_own_time():
     assert times(lambda: time.sleep(0.05))[1].host >= 50
 
 
-@pytest.mark.parametrize(("size", "layers"), [(128, 2 * RUNS), (1024, 1)])
-def test_only_a_full_chunk_may_repeat_its_launches(size, layers):
+@pytest.mark.parametrize(("size", "layers"), [(128, 1 + 2 * RUNS), (1024, 1)])
+def test_all_but_a_full_chunk_are_also_timed_without_launches_to_repeat(size, layers):
     race, seen = race_of(SAMPLED, rival=lambda *_: int), set()
     race.ours.attend = lambda layer, *_: seen.add(layer)
     race.times(Phase.PREFILL, size, 1024)
@@ -58,13 +58,13 @@ def test_only_a_full_chunk_may_repeat_its_launches(size, layers):
 def test_the_layers_share_what_a_step_s_first_costs_the_host(monkeypatch):
     race, costs, clock = race_of(SAMPLED, rival=lambda *_: int), [], [0.0]
 
-    def attend(*_):
-        clock[0] += costs.pop() if costs else 0.001
+    def attend(layer, *_):
+        clock[0] += costs.pop() if costs else 0.002 if layer else 0.001
 
     race.layers, race.ours.attend, race.ours.plan_step = 4, attend, lambda _: costs.append(0.009)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    assert race.times(Phase.PREFILL, 128, 128)[0].host == pytest.approx((9 + 3 * 1) / 4)
-    assert race.times(Phase.PREFILL, 1024, 1024)[0].host == pytest.approx(1)
+    assert race.times(Phase.PREFILL, 128, 128)[0][1:] == pytest.approx(((9 + 3 * 2) / 4, 1))
+    assert race.times(Phase.PREFILL, 1024, 1024)[0][1:] == pytest.approx((1, 1))
 
 
 def test_work_that_is_switched_off_is_not_run():

@@ -120,6 +120,28 @@ def test_launches_are_repeated_for_another_batch_in_the_same_tensors(name, backe
     assert stats.tiles() == counted.tiles()
 
 
+@pytest.mark.parametrize("name", rule.RULES)
+def test_chunks_of_unlike_sizes_share_launches_in_padded_tensors(name, backend):
+    """As between an engine's graphs, where the padding may hold anything."""
+    problem, attention = (
+        problem_of([(400, 1200)]),
+        build(threshold=1e-3, rule=name, backend=backend),
+    )
+    q, out = (problem.q.new_empty(512, *problem.q.shape[1:]) for _ in range(2))
+    for rows in 400, 257:
+        problem.batch.cu_seqlens_q[1] = rows
+        exact, counted = build(threshold=1e-3, rule=name, backend=backend), TileStats()
+        exact.plan(*problem.tensors[3:])
+        expected = exact.run(0, problem.q[:rows], *problem.tensors[1:3], stats=counted)
+        q.fill_(torch.nan)[:rows] = problem.q[:rows]
+        attention.plan(*problem.tensors[3:])
+        attention.run(0, q, *problem.tensors[1:3], out=out.fill_(7))
+        assert torch.equal(out[:rows], expected)
+        assert (out[rows:] == 7).all()
+        assert counted.sparsity > 0.1
+    assert attention._replays.repeated == 1
+
+
 def test_launches_are_not_repeated_when_anything_they_hold_has_changed(backend):
     problem, attention = problem_of([(1, 300)]), build(threshold=1e-3, backend=backend)
     (q, k, v), batch = problem.tensors[:3], problem.tensors[3:]

@@ -192,6 +192,23 @@ def test_graphs_run_only_the_kernels_that_have_requests(crowded, crowded_stock, 
         assert (crowded.tiles(Phase.DECODE)[1] > before) == (max(lengths) > 1000)
 
 
+def test_turns_of_unlike_sizes_repeat_their_launches(crowded, crowded_stock, texts):
+    """The history is of whole pages, and each turn after it is padded to the same graph."""
+    assert "As a step's only request" in crowded.log
+    crowded_stock.wait()
+    body = {"max_tokens": 8, "logprobs": 20, "return_tokens_as_token_ids": True}
+    body |= {"cache_salt": "turns"} | check_canary.SPARSE
+    steps, repeats = [], []
+    for new in 0, 720, 601, 769, 920:
+        prompt = texts[1][:20480] + texts[1][20480 + new : 20480 + 2 * new]
+        replies = (s.complete(prompt=prompt, **body) for s in (crowded_stock, crowded))
+        steps += top_kl(*(reply["choices"][0]["logprobs"] for reply in replies))
+        repeats.append(int(probe(crowded, "repeated_calls")))
+    print(f"KL {np.mean(steps):.4f}, repeated calls {repeats}")
+    assert np.mean(steps) < 0.05
+    assert min(np.diff(repeats[1:])) >= load_config(MODEL).attention.num_layers
+
+
 def test_vllm_s_own_benchmark_is_faster_than_on_stock(crowded, crowded_stock, texts, tmp_path):
     """`vllm bench serve` is the client. The median leaves out each server's first request."""
 

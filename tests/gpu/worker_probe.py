@@ -5,6 +5,7 @@ import gc
 import torch
 
 from thresher.gpu.switches import SwitchedGraph
+from thresher.integrations.vllm.serving.worker import Worker
 
 
 class Probe:
@@ -22,3 +23,7 @@ class Probe:
     def pruned_instances(self):
         gc.unfreeze()  # or vLLM's own objects are not listed
         return sum(len(own._pruned) for own in gc.get_objects() if type(own) is SwitchedGraph)
+
+    def repeated_calls(self):
+        siblings = Worker.of(self.vllm_config)._siblings.values()
+        return sum(attention._replays.repeated for attention in siblings)

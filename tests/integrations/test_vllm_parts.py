@@ -123,8 +123,8 @@ def test_each_token_is_counted_once_with_its_reason():
     assert traffic.share(common, routing, None, 0).left is None
 
 
-CHUNKS = [(256, 8000), (1024, 4000)]
-LEAD = Lead(CHUNKS, CHUNKS, [(1, 16000), (4, 4000)], [(1, NEVER), (4, 8000)])
+CHUNKS, AGAIN = [(256, 8000), (1024, 4000)], [(513, 4500), (1024, 4000)]
+LEAD = Lead(CHUNKS, CHUNKS, [(1, 16000), (4, 4000)], [(1, NEVER), (4, 8000)], AGAIN)
 
 
 def shared_out(common, modes, drafts, decode_len=4000):
@@ -153,6 +153,12 @@ def shared_out(common, modes, drafts, decode_len=4000):
         ([(1, 8000)] * 4 + [(1, 9)], {}, 0, (True, False, None), None),
         ([(1, 20000), (1024, 4000)], {}, 0, (True, True, None), {"taken": 1025}),
         ([(512, 5000), (512, 6000)], {}, 0, (True, False, [0]), {"taken": 512, "short_chunk": 512}),
+        ([(513, 4500)], {}, 0, (True, True, None), {"taken": 513}),
+        ([(513, 4499)], {}, 0, (False, False, None), {"short_chunk": 513}),
+        ([(513, 4499)], {0: "sparse"}, 0, (True, True, None), {"taken": 513}),
+        ([(513, 4500)], {0: "dense"}, 0, (False, False, None), {"asked": 513}),
+        ([(513, 4500), (1, 9)], {}, 0, (False, False, None), None),
+        ([(1024, 3999)], {}, 0, (False, False, None), {"short_context": 1024}),
         ([(4, 4300)] * 4, {}, 3, (True, True, None), None),
         ([(4, 4003)] * 4, {}, 3, (True, False, None), None),
         ([(1, 9000)] * 4, {}, 7, (True, False, None), None),
@@ -172,6 +178,7 @@ def test_a_step_is_shared_out_by_the_race(batch, modes, drafts, expected, reason
         ([(1, 20000), (1024, 4000)], 0, ()),
         ([(1, 9000), (1024, 4000)], 0, ("decode",)),
         ([(1, 9000), (1024, 4000)], 3, ()),
+        ([(1024, 4000)], 3, ("decode",)),
         ([(1, 8000)] * 4 + [(256, 5000)], 0, ("prefill",)),
     ],
 )

@@ -78,9 +78,9 @@ def test_decode_is_taken_where_all_layers_together_gain_what_a_step_s_plan_costs
 
 
 def launching(phase, size, length):
-    """We save half of 0.01 ms for each million scores, but take 0.3 ms to launch."""
+    """We save half of 0.01 ms for each million scores, but take 0.3 ms to launch, or 0.1 again."""
     dense = 1e-8 * size * length
-    return Timing(dense / 2, 0.3), Timing(dense, 0.05)
+    return Timing(dense / 2, 0.3, 0.1), Timing(dense, 0.05)
 
 
 @pytest.mark.parametrize(
@@ -97,3 +97,33 @@ def test_a_chunk_must_outlast_its_launches_unless_other_work_does(width, chunks,
     lead = Lead.find(launching, ROUTING, LIMITS, 1 << 30, 28, width)
     ours = np.ones(len(chunks), bool)
     assert lead.loses(*np.array(chunks).T, ours, ~ours, False).tolist() == lost
+
+
+@pytest.mark.parametrize(
+    ("graphed", "rows", "length", "wins"),
+    [
+        (8192, 800, 42000, True),
+        (8192, 800, 24000, False),  # repeated launches take their time too
+        (8192, 513, 60000, True),
+        (8192, 512, 60000, False),
+        (1024, 1024, 32000, True),
+        (1024, 1025, 32000, False),
+        (512, 800, 42000, False),
+        (0, 800, 42000, False),
+        (0, 2048, 40000, True),
+        (1 << 20, 9000, 9000, True),
+    ],
+)
+def test_a_step_s_only_chunk_repeats_its_launches_if_a_graph_pads_it(graphed, rows, length, wins):
+    lead = Lead.find(launching, ROUTING, LIMITS, 1 << 30, 28, 1024, graphed)
+    assert lead.wins_alone(rows, length) == wins
+    assert convert(json.loads(json.dumps(asdict(lead))), Lead) == lead
+
+
+def test_without_graphs_a_chunk_alone_is_judged_like_any_other():
+    lead, rng = Lead.find(launching, ROUTING, LIMITS, 1 << 30, 28, 1024), np.random.default_rng(0)
+    ours, seen = np.ones(1, bool), set()
+    for rows, length in rng.integers((256, 9000), (9000, 65536), (300, 2)):
+        seen.add(wins := lead.wins_alone(rows, length))
+        assert wins != lead.loses(rows[None], length[None], ours, ~ours, False)[0]
+    assert seen == {True, False}

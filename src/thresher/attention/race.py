@@ -92,23 +92,26 @@ class Race:
         return Timing(*map(min, zip(*timings, strict=True)))
 
     def times(self, phase: Phase, size: int, length: int) -> tuple[Timing, Timing]:
-        """An engine's full chunks repeat their launches. Others are rarely of one size twice, so
-        each run of those is made as for a new layer, and bears a share of the step's first."""
+        """An engine's full chunks repeat their launches. Others are rarely in one batch twice, so
+        each run of those is also made as for a new layer, and bears a share of the step's first."""
         q, kv, batch = self.problem(phase, size, length)
         out, softmax = torch.empty_like(q), Softmax(q.shape[2] ** -0.5)
         step = Step(batch, (phase,), length)
-        repeats = phase is Phase.DECODE or size >= self.spec.capacity.max_tokens
 
-        def attend() -> None:
-            self.ours.attend(0 if repeats else next(self._numbers), q, kv, out, softmax)
+        def attend(layer: int = 0) -> None:
+            self.ours.attend(layer, q, kv, out, softmax)
+
+        def anew() -> None:
+            attend(next(self._numbers))
 
         def begin() -> None:
             self.ours.plan_step(step)
-            attend()
+            anew()
 
         self.ours.plan_step(step)
-        ours = self._timing(attend)
-        if not repeats:
-            more = max(self._timing(begin).host - ours.host, 0)
-            ours = ours._replace(host=ours.host + more / self.layers)
-        return ours, self._timing(self.rival(q, kv, batch))
+        gpu, again, _ = self._timing(attend)
+        host = again
+        if phase is Phase.PREFILL and size < self.spec.capacity.max_tokens:
+            host = self._timing(anew).host
+            host += max(self._timing(begin).host - host, 0) / self.layers
+        return Timing(gpu, host, again), self._timing(self.rival(q, kv, batch))

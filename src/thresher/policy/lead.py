@@ -1,21 +1,21 @@
 """Where our kernels are faster than an engine's dense one, as found by a race between the two."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from thresher.policy.routing import NEVER, Routing
-from thresher.policy.rule import TILE_KEYS, Phase
+from thresher.policy.routing import MIN_PREFILL_BLOCKS, NEVER, Routing
+from thresher.policy.rule import BLOCK_ROWS, TILE_KEYS, Phase
 
 MARGIN = 1.05
 """Our time counts so many times, since real lists are less even than a race's."""
 
 STEP_MS = 0.25
-"""What it costs the host to plan a decode step that is unlike the one before. A small model's steps
-wait for the host, so our layers together must gain that much."""
+"""What it costs the host to plan a step that is unlike the one before. A small model's steps wait
+for the host, so our layers together must gain that much."""
 
 COLD_HOST = 2
 """A server's host takes up to so many times as long to launch as a race's, whose code is cached."""
@@ -36,6 +36,7 @@ class Timing(NamedTuple):
 
     gpu: float
     host: float = 0  # to launch it
+    again: float = 0  # to repeat those launches
 
     def outside_graphs(self, rest_ms: float) -> float:
         """The host launches while the GPU is busy with it, and with the rest of the layer."""
@@ -48,6 +49,16 @@ Times = Callable[[Phase, int, int], tuple[Timing, Timing]]
 
 def _doubling(first: int, last: int) -> list[int]:
     return [*(first << n for n in range(((last - 1) // first).bit_length())), last]
+
+
+def _graphed_chunks(first: int, last: int) -> list[int]:
+    """Half an octave apart, since few sizes would leave the first win far from the last loss. Each
+    has one token in its last block, which is our worst case: the block before it is then dense."""
+    least = max(first, MIN_PREFILL_BLOCKS * BLOCK_ROWS)
+    sizes = [
+        halves * size // 2 + 1 for size in _doubling(least, max(least, last)) for halves in (2, 3)
+    ]
+    return [*sorted(size for size in sizes if size < last), last] if last > least else []
 
 
 def _shortest(
@@ -80,6 +91,8 @@ class Lead:
     prefill_beside: Shortest  # where they run anyway, for another chunk
     decode: Shortest  # where the dense kernel is then spared its launch
     decode_beside: Shortest  # where it runs anyway, for other requests
+    # Where a chunk is its step's only request, and repeats the launches of an earlier one.
+    prefill_again: Shortest = field(default_factory=list)
 
     @classmethod
     def find(
@@ -90,28 +103,34 @@ class Lead:
         most_keys: int,
         layers: int,
         width: int,
+        graphed: int = 0,
     ) -> Self:
         """Within `routing`, and the engine's most requests, new tokens and length. No race has over
         `most_keys` keys. `times` are of one of the model's `layers`, whose queries have `width`
-        numbers a token."""
+        numbers a token. Chunks of up to `graphed` tokens find their tensors in a graph's places."""
         (requests, tokens, longest), times = limits, cache(times)
 
-        def saved(phase: Phase, size: int, length: int, launched: bool) -> float:
+        def saved(
+            phase: Phase, size: int, length: int, launched: bool, again: bool = False
+        ) -> float:
             """Too many keys count as two halves."""
             requests = size if phase is Phase.DECODE else 1
             if requests * length > most_keys:
                 half = (size // 2, length) if requests > 1 else (size, length // 2)
-                return 2 * saved(phase, *half, launched)
+                return 2 * saved(phase, *half, launched, again)
             ours, dense = times(phase, size, length)
             if not launched:
                 return dense.gpu - MARGIN * ours.gpu
+            ours = ours._replace(host=ours.again) if again else ours
             rest_ms = 2 * LAYER_WEIGHTS * width**2 * min(size, length) / FLOPS_PER_MS
             return dense.outside_graphs(rest_ms) - MARGIN * ours.outside_graphs(rest_ms)
 
-        def table(phase: Phase, sizes: list[int], beside: bool = False) -> Shortest:
+        def table(
+            phase: Phase, sizes: list[int], beside: bool = False, again: bool = False
+        ) -> Shortest:
             def gain(size: int, length: int) -> float:
                 if phase is Phase.PREFILL:
-                    return saved(phase, size, length, not beside)
+                    return saved(phase, size, length, not beside, again) - again * STEP_MS / layers
                 launch = times(phase, 1, TILE_KEYS)[1].gpu if beside else 0
                 return saved(phase, size, length, False) - STEP_MS / layers - launch
 
@@ -126,7 +145,21 @@ class Lead:
             table(Phase.PREFILL, chunks, beside=True),
             table(Phase.DECODE, batches),
             table(Phase.DECODE, batches, beside=True),
+            table(Phase.PREFILL, _graphed_chunks(chunks[0], min(graphed, tokens)), again=True),
         )
+
+    @cached_property
+    def _by_rows(self) -> list[float]:
+        """For a step's only chunk, of 1, 2, 3 and more tokens."""
+        rows = np.arange(1, self.prefill[-1][0] + 1)
+        shortest = _between(self.prefill, rows)
+        if again := self.prefill_again:
+            graphed = slice(again[0][0] - 1, again[-1][0])
+            shortest[graphed] = _between(again, rows[graphed])
+        return shortest.tolist()
+
+    def wins_alone(self, rows: int, length: int) -> bool:
+        return length >= self._by_rows[min(rows, len(self._by_rows)) - 1]
 
     @cached_property
     def _by_count(self) -> list[list[float]]:

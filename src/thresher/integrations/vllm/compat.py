@@ -67,6 +67,13 @@ def graphed_rows(vllm_config: Any) -> int:
     return 1 + draft_tokens(vllm_config) if graphed else 0
 
 
+def graphed_tokens(vllm_config: Any) -> int:
+    """The most tokens of a batch whose attention runs between graphs. It is padded to a graph's
+    size, and every batch of that size has its queries and outputs at the same addresses."""
+    graphs = vllm_config.compilation_config
+    return graphs.max_cudagraph_capture_size * graphs.cudagraph_mode.has_piecewise_cudagraphs()
+
+
 def verifies_adaptively(vllm_config: Any) -> bool:
     """In 0.35, one graph may then replay any decode batch of up to `graphed_rows` a request."""
     return getattr(vllm_config.speculative_config, "enable_adaptive_verification", False)

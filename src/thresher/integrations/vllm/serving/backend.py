@@ -38,7 +38,6 @@ class Planned(NamedTuple):
 
     attention: SparseAttention
     phases: tuple[Phase, ...]
-    num_tokens: int
     rest: Any  # the dense backend's metadata for the other requests; None if all are ours
     switches: tuple[Switch, Switch]  # whether the dense kernel has requests, and whether we have
 
@@ -169,9 +168,7 @@ class Builder(Dense):
                 self._idle[kind] = left
         else:
             metadata = super().build(prefix_len, common)
-        metadata.thresher = Planned(
-            attention, phases, common.num_actual_tokens, rest, self._switches
-        )
+        metadata.thresher = Planned(attention, phases, rest, self._switches)
         return metadata
 
     def _all_skip_in(self, attention: SparseAttention, phases: tuple[Phase, ...]) -> bool:
@@ -292,9 +289,9 @@ class Impl(Dense):
     def _attend(
         self, planned: Planned, layer: Any, query: Tensor, kv_cache: Tensor, output: Tensor
     ) -> None:
+        """`query` keeps a graph's padding, so that chunks of unlike sizes share their launches."""
         own = self.own
-        rows = query if query.shape[0] == planned.num_tokens else query[: planned.num_tokens]
-        q, kv = own.inputs(layer, rows, kv_cache, output.dtype)
+        q, kv = own.inputs(layer, query, kv_cache, output.dtype)
         planned.attention.attend(own.index, q, kv, output, own.softmax, own.stats)
 
 

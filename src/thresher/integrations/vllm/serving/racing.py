@@ -27,7 +27,7 @@ from thresher.validation import convert
 
 logger = init_logger("vllm.thresher")
 
-FORMAT = {"format": "thresher-race", "version": 2}
+FORMAT = {"format": "thresher-race", "version": 3}
 
 GRAPH_SPLITS = 32
 """What vLLM allows FlashAttention 3 in decode."""
@@ -57,25 +57,28 @@ def flash_attention(q: Tensor, kv: PagedKV, batch: RaggedBatch) -> Callable[[], 
     return partial(flash_attn_varlen_func, *given, **pages, causal=True, **own)
 
 
-def _file(spec: Spec, routing: Routing, policy: Calibration, layers: int) -> Path:
+def _file(spec: Spec, routing: Routing, policy: Calibration, *sizes: int) -> Path:
     """Named by all that the result depends on."""
     versions = __version__, vllm_version, torch.__version__, torch.cuda.get_device_name(spec.device)
-    work = spec._replace(device=torch.device("cuda")), routing, layers
+    work = spec._replace(device=torch.device("cuda")), routing, sizes
     chosen = [(band.length, band.chosen) for band in policy.bands]
     name = hashlib.sha256(repr((FORMAT, versions, work, chosen)).encode()).hexdigest()[:32]
     return Path(envs.VLLM_CACHE_ROOT, "thresher", f"race-{name}.json")
 
 
-def lead(spec: Spec, routing: Routing, policy: Calibration, layers: int) -> Lead | None:
+def lead(
+    spec: Spec, routing: Routing, policy: Calibration, layers: int, graphed: int
+) -> Lead | None:
     """None if the race could not be run."""
-    path = _file(spec, routing, policy, layers)
+    path = _file(spec, routing, policy, layers, graphed)
     with suppress(ThresherError):
         return convert(read_json(path), Lead)
     try:
         everywhere = replace(routing, min_prefill_len=1, min_decode_len=1)
         race = Race(spec, everywhere, policy.sparsity_at, flash_attention, layers=layers)
         width = spec.capacity.num_q_heads * spec.capacity.head_dim
-        found = Lead.find(race.times, routing, spec.capacity[3:], most_keys(spec), layers, width)
+        sizes = spec.capacity[3:], most_keys(spec), layers, width, graphed
+        found = Lead.find(race.times, routing, *sizes)
     except Exception as error:
         logger.warning("Thresher could not race its kernels, and routes by estimates: %s", error)
         return None

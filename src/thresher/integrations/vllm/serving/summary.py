@@ -48,6 +48,8 @@ def _steps(attention: SparseAttention, lead: Lead | None, drafts: int) -> Iterat
         if lead and phase in routing.phases():
             what = "chunks of" if phase is Phase.PREFILL else "batches of"
             yield f"  It takes only what it wins a race on: {what} {_won(getattr(lead, phase))}."
+            if phase is Phase.PREFILL and lead.prefill_again:
+                yield f"  As a step's only request: {what} {_won(lead.prefill_again)}."
 
 
 def summary(worker: "Worker") -> str:

@@ -39,7 +39,7 @@ class Share(NamedTuple):
     pattern: object = None  # of a decode step; another's is equal if it is shared out alike
 
 
-NONE_OURS = Share(False, False)
+NONE_OURS, ONE_CHUNK = Share(False, False), Share(True, True, idle=(Phase.DECODE,))
 
 
 def _on(device: torch.device, host: np.ndarray) -> Tensor:
@@ -128,6 +128,10 @@ class Traffic:
                 return self._share_decode(common, routing, lead, drafts)
             if self._all_sparse:
                 return self._share_decode(common, routing, None, drafts)
+        if count == 1 and lead and bounds is not None and not any(self._rows.values()):
+            rows, length = common.query_start_loc_cpu.tolist()[1], bounds.tolist()[0]
+            if routing.phase(rows, length) is Phase.PREFILL:
+                return self._share_chunk(lead.wins_alone(rows, length))
         asked = self._naming(canary.DENSE, count)
         if bounds is None:
             return Share(True, False, asked if asked.any() else None)
@@ -154,6 +158,12 @@ class Traffic:
         idle = tuple(phase for phase, has in zip(Phase, has_work, strict=True) if not has)
         all_ours = bool(taken == real and is_sure)
         return Share(True, all_ours, left if np.count_nonzero(left) else None, idle)
+
+    def _share_chunk(self, wins: bool) -> Share:
+        """Of a step's only request, as in a conversation's next turn. The GPU idles meanwhile."""
+        self._counts[TAKEN if wins else SHORT_CHUNK] += self._unseen
+        self._unseen = 0
+        return ONE_CHUNK if wins else NONE_OURS
 
     def _share_decode(self, common: Any, routing: Routing, lead: Lead | None, drafts: int) -> Share:
         """As the rest of `share` would, but without NumPy, whose code has left the CPU's caches by

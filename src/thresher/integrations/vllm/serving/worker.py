@@ -230,7 +230,9 @@ class Worker:
             spec = self.spec(layer, device, policy.rule)
             if self._races(layer) and (routing := self._routing_for(layer, spec, policy)).phases():
                 layers = sum(other.kind == kind for other in self.ours.values())
-                self.leads[kind] = racing.lead(spec, routing, policy, layers)
+                # An FP8 query is widened into new memory, so its launches may not repeat.
+                graphed = 0 if layer.fp8 else compat.graphed_tokens(self.config)
+                self.leads[kind] = racing.lead(spec, routing, policy, layers, graphed)
         torch.cuda.empty_cache()
 
     def use(self, policy: Policy | None) -> None:
