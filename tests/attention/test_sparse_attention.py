@@ -122,11 +122,10 @@ def test_launches_are_repeated_for_another_batch_in_the_same_tensors(name, backe
 
 @pytest.mark.parametrize("name", rule.RULES)
 def test_chunks_of_unlike_sizes_share_launches_in_padded_tensors(name, backend):
-    """As between an engine's graphs, where the padding may hold anything."""
-    problem, attention = (
-        problem_of([(400, 1200)]),
-        build(threshold=1e-3, rule=name, backend=backend),
-    )
+    """As between an engine's graphs, where the padding may hold anything. On Hopper it can change
+    how the last rows round, since a warp's 16 rows choose the shift of their softmax together."""
+    problem = problem_of([(400, 1200)])
+    attention = build(threshold=1e-3, rule=name, backend=backend)
     q, out = (problem.q.new_empty(512, *problem.q.shape[1:]) for _ in range(2))
     for rows in 400, 257:
         problem.batch.cu_seqlens_q[1] = rows
@@ -136,7 +135,8 @@ def test_chunks_of_unlike_sizes_share_launches_in_padded_tensors(name, backend):
         q.fill_(torch.nan)[:rows] = problem.q[:rows]
         attention.plan(*problem.tensors[3:])
         attention.run(0, q, *problem.tensors[1:3], out=out.fill_(7))
-        assert torch.equal(out[:rows], expected)
+        assert torch.equal(out[: rows - rows % 16], expected[: rows - rows % 16])
+        assert oracles.row_error(out[:rows], expected) < 2e-3
         assert (out[rows:] == 7).all()
         assert counted.sparsity > 0.1
     assert attention._replays.repeated == 1
