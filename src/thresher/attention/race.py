@@ -92,8 +92,8 @@ class Race:
         return Timing(*map(min, zip(*timings, strict=True)))
 
     def times(self, phase: Phase, size: int, length: int) -> tuple[Timing, Timing]:
-        """An engine's full chunks repeat their launches. Others are rarely in one batch twice, so
-        each run of those is also made as for a new layer, and bears a share of the step's first."""
+        """An engine's full chunks repeat their launches. Others often have none to repeat, so they
+        are also timed as for a new layer, with a share of what the step's first layer costs."""
         q, kv, batch = self.problem(phase, size, length)
         out, softmax = torch.empty_like(q), Softmax(q.shape[2] ** -0.5)
         step = Step(batch, (phase,), length)

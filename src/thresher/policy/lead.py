@@ -1,7 +1,7 @@
 """Where our kernels are faster than an engine's dense one, as found by a race between the two."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
@@ -55,10 +55,10 @@ def _graphed_chunks(first: int, last: int) -> list[int]:
     """Half an octave apart, since few sizes would leave the first win far from the last loss. Each
     has one token in its last block, which is our worst case: the block before it is then dense."""
     least = max(first, MIN_PREFILL_BLOCKS * BLOCK_ROWS)
-    sizes = [
-        halves * size // 2 + 1 for size in _doubling(least, max(least, last)) for halves in (2, 3)
-    ]
-    return [*sorted(size for size in sizes if size < last), last] if last > least else []
+    if last <= least:
+        return []
+    sizes = (halves * size // 2 + 1 for size in _doubling(least, last) for halves in (2, 3))
+    return [*(size for size in sizes if size < last), last]
 
 
 def _shortest(
@@ -91,8 +91,7 @@ class Lead:
     prefill_beside: Shortest  # where they run anyway, for another chunk
     decode: Shortest  # where the dense kernel is then spared its launch
     decode_beside: Shortest  # where it runs anyway, for other requests
-    # Where a chunk is its step's only request, and repeats the launches of an earlier one.
-    prefill_again: Shortest = field(default_factory=list)
+    prefill_again: Shortest  # where a step's only chunk repeats the launches of an earlier one
 
     @classmethod
     def find(
