@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -219,6 +220,21 @@ def test_a_chunk_continues_while_a_block_of_its_prompt_is_left():
         own, new = traffic.continues(common, torch.device("cpu")), []
         seen.append(None if own is None else own.tolist())
     assert seen == [[False, True, False], [False, True, False], None]
+
+
+def test_chunked_prompts_cost_a_step_that_passes_through_no_walk_of_its_batch():
+    """Nor are they remembered for ever, though no plan of ours saw them end."""
+    traffic, batch = Traffic(), MagicMock()
+    for name in "abc":
+        for new in [request(name, length=512)], []:
+            scheduled = SimpleNamespace(
+                total_num_scheduled_tokens=256,
+                scheduled_new_reqs=new,
+                num_scheduled_tokens={name: 256},
+            )
+            traffic.begin(scheduled, batch, {name})
+    assert not batch.mock_calls
+    assert traffic._prompt_lens == {"c": 512}
 
 
 @pytest.mark.parametrize(

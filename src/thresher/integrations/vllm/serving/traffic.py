@@ -68,7 +68,7 @@ class Traffic:
         self._all_sparse = False  # whether all its rows name that mode
         self._mask: tuple[bytes, Tensor] | None = None
         self._prompt_lens: dict[str, int] = {}  # of the prompts that are cut into chunks
-        self._chunked: list[tuple[str, int]] = []  # those in the batch, with their rows
+        self._batch: list[str] = []  # this step's requests, by row
         self._unseen = 0  # this step's tokens, until a builder has seen them
         self._counts = dict.fromkeys((TAKEN, *REASONS), 0)
         self._steps: list[tuple[np.ndarray, ...]] = []
@@ -79,7 +79,10 @@ class Traffic:
         self.begun += 1
         self._counts[UNSUPPORTED] += self._unseen
         self._unseen = scheduled.total_num_scheduled_tokens
-        self.arrivals += bool(scheduled.scheduled_new_reqs)
+        self._batch = batch
+        if scheduled.scheduled_new_reqs:
+            self.arrivals += 1
+            self._prompt_lens = {k: n for k, n in self._prompt_lens.items() if k in known}
         for request in scheduled.scheduled_new_reqs:
             length, name = len(request.prompt_token_ids or ()), request.req_id
             self._prompt_lens.pop(name, None)
@@ -93,20 +96,19 @@ class Traffic:
             for mode in canary.MODES:
                 self._rows[mode] = [row for row, k in enumerate(batch) if modes.get(k) == mode]
             self._all_sparse = len(self._rows[canary.SPARSE]) == len(batch)
-        if self._prompt_lens or self._chunked:
-            lengths = self._prompt_lens = {k: n for k, n in self._prompt_lens.items() if k in known}
-            self._chunked = [(name, row) for row, name in enumerate(batch) if name in lengths]
 
     def continues(self, common: Any, device: torch.device) -> Tensor | None:
         """As `SparseAttention.plan` takes it, or None if it holds for no request."""
-        if not self._chunked or common.seq_lens_cpu_upper_bound is None:
+        lengths = self._prompt_lens
+        chunked = lengths and [(k, row) for row, k in enumerate(self._batch) if k in lengths]
+        if not chunked or common.seq_lens_cpu_upper_bound is None:
             return None
         host, kv_lens = np.zeros(common.num_reqs, bool), common.seq_lens_cpu_upper_bound.numpy()
-        for name, row in self._chunked:
-            if row < len(host) and kv_lens[row] + BLOCK_ROWS <= self._prompt_lens.get(name, 0):
+        for name, row in chunked:
+            if row < len(host) and kv_lens[row] + BLOCK_ROWS <= lengths[name]:
                 host[row] = True
             else:
-                self._prompt_lens.pop(name, None)
+                del lengths[name]
         return _on(device, host) if host.any() else None
 
     def mask(self, host: np.ndarray, device: torch.device) -> Tensor:
