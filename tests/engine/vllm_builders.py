@@ -6,6 +6,7 @@ It fails by an assertion. See vllm_backends.py for what is pretended.
 import os
 import sys
 from importlib import import_module
+from inspect import signature
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
@@ -14,6 +15,7 @@ import vllm_backends
 
 from thresher.integrations.vllm import compat, plugin
 from thresher.paging import key_copy
+from thresher.paging.cache import location
 
 # New and all tokens. The third is ours between two that are not, and the last is ours.
 Q_LENS, KV_LENS = [1, 40, 600, 300, 700], [90, 50, 3000, 3500, 4000]
@@ -29,13 +31,13 @@ class Blank(MagicMock):
         return MagicMock()
 
 
-def builder_over(model, backend):
+def builder_over(model, backend, sinks=False, **options):
     from vllm.config import set_current_vllm_config
 
-    options = {"attention_backend": backend, "max_model_len": 4096, "dtype": "bfloat16"}
+    options |= {"attention_backend": backend, "max_model_len": 4096, "dtype": "bfloat16"}
     config = vllm_backends.configure({"model": model, "options": options})
     config.cache_config.kv_cache_layout = "LBNHC"
-    (layer,) = vllm_backends.layers(config, [{"head_size": 128}])
+    (layer,) = vllm_backends.layers(config, [{"head_size": 128, "sinks": sinks}])
     with set_current_vllm_config(config):
         older = hasattr(layer, "get_kv_cache_spec")
         spec = layer.get_kv_cache_spec(config) if older else layer.get_kv_cache_config(config).spec
@@ -167,6 +169,53 @@ def check_a_schedule_is_kept_while_it_would_be_the_same(model):
         assert build(builder, [1, 1], [60, 64]).seq_lens.tolist() == [60, 64]
 
 
+def check_a_large_batch_keeps_its_schedule_while_nothing_is_split(model):
+    with patch.object(compat, "graphed_rows", return_value=1):
+        builder, _ = builder_over(model, "FLASH_ATTN")
+    buffers, last, ones = {}, None, [1] * 400
+
+    def is_kept(kv_lens, q_lens=ones):
+        nonlocal last
+        begin(builder, q_lens)
+        before, last = last, build(builder, q_lens, kv_lens, buffers)
+        assert (last.seq_lens.tolist(), last.max_seq_len) == (kv_lens, max(kv_lens))
+        return last is before
+
+    build(builder, ones, ones)
+    grown = [is_kept([n, n - 5] * 200) for n in range(79, 83)]
+    assert grown == [False, True, False, True]  # the longest begins a block
+    assert not is_kept([83] * 399 + [0], [*ones[1:], 0])
+    assert [is_kept([n] + [5] * 399) for n in (84, 85)] == [False, False]  # it may be split
+
+
+def check_our_call_is_that_of_vllm_s_layer(model, **options):
+    from vllm.v1.attention.backends import fa_utils, flash_attn
+
+    builder, _ = builder_over(model, "FLASH_ATTN", **options)
+    (layer,) = builder.vllm_config.compilation_config.static_forward_context.values()
+    impl, is_fp8 = layer.impl, layer.impl.own.fp8
+    impl.own.copy_keys(0)
+    impl.logits_soft_cap, impl.scale = 5.0, 0.3
+    begin(builder, [1, 40])
+    step = build(builder, [1, 40], [90, 50])
+    step.scheduler_metadata, step.max_num_splits = torch.zeros(1), 32
+    cache = torch.zeros(4, 2, 16, 256, dtype=torch.uint8 if is_fp8 else torch.bfloat16)
+    query, output = torch.zeros(2, 48, 8, 128)  # with a graph's padding
+    defaults = signature(fa_utils.flash_attn_varlen_func).parameters
+
+    def passed(module):
+        with patch.object(module, "flash_attn_varlen_func") as kernel:
+            impl.forward(layer, query, None, None, cache, step, output)
+        given = {name: own.default for name, own in defaults.items()} | kernel.call_args.kwargs
+        given["window_size"] = given["window_size"] or [-1, -1]
+        read = (name for name in given if is_fp8 or "descale" not in name)
+        return {n: location(given[n]) if torch.is_tensor(given[n]) else given[n] for n in read}
+
+    ours = passed(fa_utils)
+    del step.is_plain
+    assert ours == passed(flash_attn)
+
+
 def check_like_steps_share_their_metadata(model, graphed_rows):
     with patch.object(compat, "graphed_rows", return_value=graphed_rows):
         builder, _ = builder_over(model, "FLASH_ATTN")
@@ -262,6 +311,9 @@ def main(model):
     for check in check_flash_attention, check_what_a_graph_reads, check_triton, check_flashinfer:
         check(model)
     check_a_schedule_is_kept_while_it_would_be_the_same(model)
+    check_a_large_batch_keeps_its_schedule_while_nothing_is_split(model)
+    check_our_call_is_that_of_vllm_s_layer(model, sinks=True)
+    check_our_call_is_that_of_vllm_s_layer(model, kv_cache_dtype="fp8")
     for graphed_rows in 0, 1:
         check_like_steps_share_their_metadata(model, graphed_rows)
     if compat.installed_version().startswith("0.35"):

@@ -17,7 +17,7 @@ from thresher.attention.api import SparseAttention
 from thresher.attention.call import Step
 from thresher.gpu.switches import Switch
 from thresher.integrations.vllm import compat
-from thresher.integrations.vllm.serving import beneath, padding
+from thresher.integrations.vllm.serving import beneath, flash, padding
 from thresher.integrations.vllm.serving.layer import CACHE_NAMES, FP8_NAMES, Layer
 from thresher.integrations.vllm.serving.prewarm import prewarm
 from thresher.integrations.vllm.serving.traffic import Share
@@ -131,6 +131,7 @@ class Builder(Dense):
         if self._kept and self._kept.likeness == likeness:
             return _repeat(self._kept.metadata, common)
         metadata = self._build(common_prefix_len, common, attention, share, is_step)
+        metadata.is_plain = True  # causal, and no cascade
         planned = getattr(metadata, "thresher", None)
         keeps = likeness and planned and self._all_skip_in(attention, planned.phases)
         self._kept = Kept(likeness, metadata) if keeps else None
@@ -247,6 +248,7 @@ class Impl(Dense):
             next((reason for reason, holds in reasons.items() if holds), None),
         )
         own.obstacle = own.obstacle or self.worker.kernel_obstacle(own)
+        self._calls_flash = flash.stands_in_for(self, num_kv_heads)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         """Our kernels write no quantised output."""
@@ -276,6 +278,9 @@ class Impl(Dense):
         if attn_metadata is None:
             self.worker.start(query.device)
         if planned is None or not own.skipping.skips_in(planned.phases):
+            if self._calls_flash and not own.obstacle and hasattr(attn_metadata, "is_plain"):
+                flash.attend(self, layer, query, own.pages(layer, kv_cache), attn_metadata, output)
+                return output
             return super().forward(
                 layer, query, key, value, kv_cache, attn_metadata, output, *args, **kwargs
             )

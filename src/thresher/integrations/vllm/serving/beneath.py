@@ -15,6 +15,14 @@ SCHEDULE_KEYS = 16
 """FlashAttention 3's schedule counts blocks of keys, whose sizes are all multiples of this. In a
 batch of more requests, one of them begins a new block at nearly every step."""
 
+MOST_SMS, LARGEST_BLOCK = 144, 256
+"""Bounds on a Hopper GPU's multiprocessors, and on the keys in a block of FlashAttention 3."""
+
+
+def splits_nothing(lengths: list[int], kv_heads: int) -> bool:
+    """Whether that is sure of FlashAttention 3, which splits what is over one SM's share."""
+    return sum(lengths) * kv_heads >= MOST_SMS * (max(lengths) + LARGEST_BLOCK)
+
 
 class Rest:
     """For kernels that read lengths on the device. Our requests get no keys there, so the split
@@ -49,7 +57,7 @@ class Rest:
 
 class FlashAttentionRest(Rest):
     """A small model's steps wait for the host. A step that passes through makes up for our share
-    of that by keeping the last one's metadata, as long as it would get the same schedule."""
+    of that by keeping the last one's metadata, as long as its keys would be split alike."""
 
     takes_padding = is_raced = True
 
@@ -57,6 +65,7 @@ class FlashAttentionRest(Rest):
         super().__init__(whole, arguments, keywords)
         compat.split_small_batches_only(self.builder, whole.vllm_config)
         self._host_knows_rows = not compat.verifies_adaptively(whole.vllm_config)
+        self._kv_heads = arguments[0].num_kv_heads
         self._scheduled: object = None  # what the builder's last metadata depends on
         self._metadata: Any = None
 
@@ -73,11 +82,17 @@ class FlashAttentionRest(Rest):
         sizes = table.shape, common.num_actual_tokens, cdiv(common.max_seq_len, SCHEDULE_KEYS)
         return sizes, [tensor.data_ptr() for tensor in read]
 
+    def _splits(self, lengths: list[int]) -> object:
+        """What decides how the keys are split, and so how results round. None if it won't last."""
+        if len(lengths) <= SCHEDULE_KEYS:
+            return [cdiv(n, SCHEDULE_KEYS) for n in lengths]
+        return splits_nothing(lengths, self._kv_heads) or None
+
     def build_whole(self, common: Any, arrivals: int) -> Any:
         before, self._scheduled = self._scheduled, None
-        if common.num_reqs <= SCHEDULE_KEYS and (basis := self.basis(common)):
-            blocks = [cdiv(n, SCHEDULE_KEYS) for n in common.seq_lens_cpu_upper_bound.tolist()]
-            self._scheduled = arrivals, common.query_start_loc_cpu.tolist(), blocks, basis
+        splits = self._splits(common.seq_lens_cpu_upper_bound.tolist())
+        if splits and (basis := self.basis(common)):
+            self._scheduled = arrivals, common.query_start_loc_cpu.tolist(), splits, basis
         if before is None or before != self._scheduled:
             self._metadata = self.builder.build(0, common)
         self._metadata.max_seq_len = common.max_seq_len
