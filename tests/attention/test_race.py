@@ -6,6 +6,7 @@ import pytest
 import torch
 from attention_cases import DEVICE
 
+from thresher.attention import backends
 from thresher.attention.call import Spec, Step
 from thresher.attention.race import RUNS, Race
 from thresher.attention.softmax import Softmax
@@ -65,6 +66,20 @@ def test_the_layers_share_what_a_step_s_first_costs_the_host(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     assert race.times(Phase.PREFILL, 128, 128)[0][1:] == pytest.approx(((9 + 3 * 2) / 4, 1))
     assert race.times(Phase.PREFILL, 1024, 1024)[0][1:] == pytest.approx((1, 1))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_widening_an_fp8_query_counts_as_ours(monkeypatch, fp8):
+    race, clock = race_of(SAMPLED, fp8, lambda *_: int), [0.0]
+
+    def widen(query, scales, dtype):
+        assert query.dtype == torch.float8_e4m3fn
+        clock[0] += 0.002
+
+    race.ours.attend = lambda *_: None
+    monkeypatch.setattr(backends, "widener", lambda _: widen)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    assert race.times(Phase.PREFILL, 128, 128)[0][1:] == pytest.approx((2 * fp8, 2 * fp8))
 
 
 def test_work_that_is_switched_off_is_not_run():

@@ -1,8 +1,10 @@
 import json
 import re
 import shlex
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
+from pathlib import Path
 from urllib.error import HTTPError
 
 import numpy as np
@@ -164,6 +166,21 @@ def test_a_server_that_barely_fits_starts_without_the_key_copy(vllm, model_folde
         assert client.json("/thresher") == {"attention": "sparse"}
         _, counts = client.counted(tiny.tokens(2000))
         assert counts["tiles_skipped:prefill"] > 0
+
+
+@pytest.mark.parametrize(("seconds", "reason"), [(0, "taken"), (1, "short_chunk")])
+def test_a_host_that_is_slow_in_the_warm_up_leaves_a_chunk_dense(
+    vllm, model_folder, sampled_file, seconds, reason
+):
+    settings = json.dumps(vllm.settings | {"max_num_batched_tokens": 2048, "max_model_len": 2048})
+    script = Path(__file__).with_name("vllm_pace.py")
+    command = vllm.python, script, model_folder, settings, str(seconds)
+    environment = vllm.environment | {"THRESHER": str(sampled_file)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert f'"{reason}": 2000' in done.stdout
+    between_ms = float(re.search(r"takes (\S+) ms between layers", done.stdout)[1])
+    assert 1000 * seconds < between_ms < 1000 * seconds + 200
 
 
 @pytest.mark.parametrize(

@@ -192,6 +192,12 @@ def test_graphs_run_only_the_kernels_that_have_requests(crowded, crowded_stock, 
         assert (crowded.tiles(Phase.DECODE)[1] > before) == (max(lengths) > 1000)
 
 
+def test_the_warm_up_shows_the_host_s_pace(crowded):
+    print(pace := probe(crowded, "pace"))
+    assert 0.05 < pace["between_ms"] < 10
+    assert all(cost > 0 for cost in pace["costs"].values())
+
+
 def test_turns_of_unlike_sizes_repeat_their_launches(crowded, crowded_stock, texts):
     """The history is of whole pages, and each turn after it is padded to the same graph."""
     assert "As a step's only request" in crowded.log

@@ -1,6 +1,7 @@
 """A vLLM worker extension that tells a test what the worker holds."""
 
 import gc
+from dataclasses import asdict
 
 import torch
 
@@ -23,6 +24,10 @@ class Probe:
     def pruned_instances(self):
         gc.unfreeze()  # or vLLM's own objects are not listed
         return sum(len(own._pruned) for own in gc.get_objects() if type(own) is SwitchedGraph)
+
+    def pace(self):
+        (pace,) = Worker.of(self.vllm_config).paces.values()
+        return asdict(pace)
 
     def repeated_calls(self):
         siblings = Worker.of(self.vllm_config)._siblings.values()

@@ -16,11 +16,13 @@ from thresher.attention import backends
 from thresher.gpu.launches import Launch
 from thresher.integrations.vllm import canary, compat, metrics, serve
 from thresher.integrations.vllm.options import SWITCH, VARIABLE, Options
+from thresher.integrations.vllm.serving import between
 from thresher.integrations.vllm.serving.beneath import Rest
 from thresher.integrations.vllm.serving.layer import Layer
 from thresher.integrations.vllm.serving.traffic import REASONS, TAKEN, Traffic
 from thresher.models.config import ModelConfig
 from thresher.policy.lead import Lead
+from thresher.policy.pace import Costs, Pace
 from thresher.policy.routing import NEVER, Routing
 
 
@@ -128,7 +130,7 @@ CHUNKS, AGAIN = [(256, 8000), (1024, 4000)], [(513, 4500), (1024, 4000)]
 LEAD = Lead(CHUNKS, CHUNKS, [(1, 16000), (4, 4000)], [(1, NEVER), (4, 8000)], AGAIN)
 
 
-def shared_out(common, modes, drafts, decode_len=4000):
+def shared_out(common, modes, drafts, decode_len=4000, pace=None):
     """One step's share, and its counts that are not 0."""
     traffic, names = Traffic(), [str(row) for row in range(common.num_reqs)]
     scheduled = SimpleNamespace(
@@ -137,7 +139,8 @@ def shared_out(common, modes, drafts, decode_len=4000):
         num_scheduled_tokens=defaultdict(int),
     )
     traffic.begin(scheduled, names, names)
-    *flags, left, _, _ = traffic.share(common, Routing(4, 256, 4000, decode_len), LEAD, drafts)
+    routing = Routing(4, 256, 4000, decode_len)
+    *flags, left, _, _ = traffic.share(common, routing, LEAD, drafts, pace)
     counted = {name: count for name, count in traffic.counts().items() if count}
     return (*flags, None if left is None else left.nonzero()[0].tolist()), counted
 
@@ -188,6 +191,53 @@ def test_a_phase_whose_requests_lost_the_race_is_not_launched(batch, drafts, idl
     assert (share.any_ours, share.idle) == (True, idle)
 
 
+PACE = Pace(Costs(1e-8, 0, 0.1, 0.1), 0.3, 1, 0, 2, 8192)
+
+
+@pytest.mark.parametrize(
+    ("batch", "modes", "reasons"),
+    [
+        ([(1024, 60000)], {}, {"taken": 1024}),
+        ([(1024, 40000)], {}, {"short_chunk": 1024}),
+        ([(1024, 40000)], {0: "sparse"}, {"taken": 1024}),
+        ([(1024, 40000)] * 2, {}, {"taken": 2048}),
+        ([(1024, 40000), (1, 20000)], {}, {"short_chunk": 1024, "small_batch": 1}),
+        ([(600, 600)] + [(1, 9000)] * 4, {}, {"short_context": 600, "small_batch": 4}),
+        ([(1, 9000)] * 4, {}, {"taken": 4}),
+        ([(1, 9000)] * 4, {0: "sparse"}, {"taken": 4}),
+    ],
+)
+def test_a_step_with_a_chunk_is_dense_if_it_would_wait_for_the_host(batch, modes, reasons):
+    (any_ours, *_), counted = shared_out(common_of(batch), modes, 0, pace=PACE)
+    assert (any_ours, counted) == ("taken" in reasons, reasons)
+    assert "taken" in shared_out(common_of(batch), modes, 0)[1]
+
+
+def test_the_host_is_timed_between_layers_of_runs_without_graphs(monkeypatch):
+    clock, timer = [0.0], between.Between()
+
+    class Impl:
+        def forward(self, seconds):
+            clock[0] += seconds
+            return seconds
+
+    def run(gap, graphs=False):
+        monkeypatch.setattr(between, "_runs_without_graphs", lambda: not graphs)
+        clock[0] += 100
+        for impl in impls.values():
+            assert impl.forward(seconds=7) == 7
+            clock[0] += gap
+
+    monkeypatch.setattr(between.time, "perf_counter", lambda: clock[0])
+    with timer.timing(impls := {1: Impl(), 5: Impl()}):
+        run(0.0001, graphs=True)
+        assert timer.usual() is None
+        for gap in 9, 0.002, 0.001:
+            run(gap)
+    assert timer.usual() == pytest.approx((2, 4))
+    assert not any(map(vars, impls.values()))
+
+
 def test_a_step_s_bounds_decide_as_its_requests_would():
     """vLLM may give any higher bounds, and with those every request is looked at."""
     rng, outcomes = random.Random(0), set()
@@ -198,6 +248,7 @@ def test_a_step_s_bounds_decide_as_its_requests_would():
         mode = rng.choice([None, None, "dense", "sparse"])
         modes = dict.fromkeys(range(rng.choice([1, common.num_reqs])), mode)
         given = modes, rng.choice([0, 0, 3, 7]), rng.choice([4000, 4000, NEVER])
+        given += (rng.choice([None, None, PACE]),)
         by_bounds = shared_out(common, *given)
         common.max_query_len = common.max_seq_len = 1 << 20
         assert by_bounds == shared_out(common, *given)

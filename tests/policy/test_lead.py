@@ -2,12 +2,13 @@
 
 import json
 import random
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 import numpy as np
 import pytest
 
-from thresher.policy.lead import MARGIN, STEP_MS, Lead, Timing
+from thresher.policy.lead import STEP_MS, Lead, Timing
+from thresher.policy.pace import MARGIN
 from thresher.policy.routing import NEVER, Routing
 from thresher.policy.rule import TILE_KEYS, Phase
 from thresher.validation import convert
@@ -118,6 +119,18 @@ def test_a_step_s_only_chunk_repeats_its_launches_if_a_graph_pads_it(graphed, ro
     lead = Lead.find(launching, ROUTING, LIMITS, 1 << 30, 28, 1024, graphed)
     assert lead.wins_alone(rows, length) == wins
     assert convert(json.loads(json.dumps(asdict(lead))), Lead) == lead
+
+
+def test_a_race_keeps_the_dense_kernel_s_best_rates_and_the_host_s_time():
+    def times(phase, size, length):
+        if phase is Phase.DECODE:
+            return Timing(0), Timing(0.001 + 4e-7 * size * length)
+        rows = min(size, length)
+        dense = 0.001 + 1e-8 * rows * (length - rows / 2)
+        return Timing(dense / 2, 0.3 if size < LIMITS[1] else 0.1, 0.1), Timing(dense)
+
+    costs = Lead.find(times, ROUTING, LIMITS, 1 << 30, 28, 1024).costs
+    assert astuple(costs) == pytest.approx((1e-8, 4e-7, 0.3, 0.1), rel=0.05)
 
 
 def test_without_graphs_a_chunk_alone_is_judged_like_any_other():

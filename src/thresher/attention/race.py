@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from thresher.attention import backends
 from thresher.attention.api import SparseAttention, with_key_copy
 from thresher.attention.call import Spec, Step
 from thresher.attention.softmax import Softmax
@@ -97,9 +98,12 @@ class Race:
         q, kv, batch = self.problem(phase, size, length)
         out, softmax = torch.empty_like(q), Softmax(q.shape[2] ** -0.5)
         step = Step(batch, (phase,), length)
+        narrow, widen = q.to(kv.k.dtype), backends.widener(q.device)
+        scale = kv.k_scale if phase is Phase.PREFILL else None  # decode widens inside a graph
 
         def attend(layer: int = 0) -> None:
-            self.ours.attend(layer, q, kv, out, softmax)
+            query = q if scale is None else widen(narrow, scale, q.dtype)
+            self.ours.attend(layer, query, kv, out, softmax)
 
         def anew() -> None:
             attend(next(self._numbers))

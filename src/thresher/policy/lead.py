@@ -1,27 +1,23 @@
 """Where our kernels are faster than an engine's dense one, as found by a race between the two."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from thresher.policy.pace import COLD_HOST, LAYER_WEIGHTS, MARGIN, Costs
 from thresher.policy.routing import MIN_PREFILL_BLOCKS, NEVER, Routing
 from thresher.policy.rule import BLOCK_ROWS, TILE_KEYS, Phase
-
-MARGIN = 1.05
-"""Our time counts so many times, since real lists are less even than a race's."""
 
 STEP_MS = 0.25
 """What it costs the host to plan a step that is unlike the one before. A small model's steps wait
 for the host, so our layers together must gain that much."""
 
-COLD_HOST = 2
-"""A server's host takes up to so many times as long to launch as a race's, whose code is cached."""
-
-LAYER_WEIGHTS, FLOPS_PER_MS = 12, 1e12
-"""A layer has about so many weights for the square of its width, and no Hopper GPU is faster."""
+FLOPS_PER_MS = 1e12
+"""No Hopper GPU is faster."""
 
 MOST_REQUESTS, LONGEST_RACE = 64, 1 << 17
 """Larger batches and longer requests are taken to fare as these do."""
@@ -85,6 +81,21 @@ def _between(table: Shortest, sizes: Any) -> Any:
     return np.exp(np.interp(np.log(sizes), *np.log(table).T)) - 0.5
 
 
+def _costs(timed: Mapping[tuple[Phase, int, int], tuple[Timing, Timing]], tokens: int) -> Costs:
+    """The dense kernel's best rates, since a small race leaves the GPU partly idle."""
+    scores, keys, hosts, agains = [], [], [], []
+    for (phase, size, length), (ours, dense) in timed.items():
+        if phase is Phase.DECODE:
+            keys.append(dense.gpu / (size * length))
+            continue
+        rows = min(size, length)
+        scores.append(dense.gpu / (rows * (length - rows / 2)))
+        hosts += [ours.host] * (size < tokens)
+        agains.append(ours.again)
+    rates = (min(own, default=0) for own in (scores, keys))
+    return Costs(*rates, *(median(own or [0]) for own in (hosts, agains)))
+
+
 @dataclass(frozen=True)
 class Lead:
     prefill: Shortest  # where a chunk alone is worth the host's time to launch our kernels
@@ -92,6 +103,7 @@ class Lead:
     decode: Shortest  # where the dense kernel is then spared its launch
     decode_beside: Shortest  # where it runs anyway, for other requests
     prefill_again: Shortest  # where a step's only chunk repeats the launches of an earlier one
+    costs: Costs = field(default_factory=Costs)
 
     @classmethod
     def find(
@@ -107,7 +119,13 @@ class Lead:
         """Within `routing`, and the engine's most requests, new tokens and length. No race has over
         `most_keys` keys. `times` are of one of the model's `layers`, whose queries have `width`
         numbers a token. Chunks of up to `graphed` tokens find their tensors in a graph's places."""
-        (requests, tokens, longest), times = limits, cache(times)
+        requests, tokens, longest = limits
+        timed: dict[tuple[Phase, int, int], tuple[Timing, Timing]] = {}
+
+        def once(phase: Phase, size: int, length: int) -> tuple[Timing, Timing]:
+            if (key := (phase, size, length)) not in timed:
+                timed[key] = times(*key)
+            return timed[key]
 
         def saved(
             phase: Phase, size: int, length: int, launched: bool, again: bool = False
@@ -117,7 +135,7 @@ class Lead:
             if requests * length > most_keys:
                 half = (size // 2, length) if requests > 1 else (size, length // 2)
                 return 2 * saved(phase, *half, launched, again)
-            ours, dense = times(phase, size, length)
+            ours, dense = once(phase, size, length)
             if not launched:
                 return dense.gpu - MARGIN * ours.gpu
             ours = ours._replace(host=ours.again) if again else ours
@@ -130,7 +148,7 @@ class Lead:
             def gain(size: int, length: int) -> float:
                 if phase is Phase.PREFILL:
                     return saved(phase, size, length, not beside, again) - again * STEP_MS / layers
-                launch = times(phase, 1, TILE_KEYS)[1].gpu if beside else 0
+                launch = once(phase, 1, TILE_KEYS)[1].gpu if beside else 0
                 return saved(phase, size, length, False) - STEP_MS / layers - launch
 
             first = routing.min_length(phase)
@@ -145,6 +163,7 @@ class Lead:
             table(Phase.DECODE, batches),
             table(Phase.DECODE, batches, beside=True),
             table(Phase.PREFILL, _graphed_chunks(chunks[0], min(graphed, tokens)), again=True),
+            _costs(timed, tokens),
         )
 
     @cached_property

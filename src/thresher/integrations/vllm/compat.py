@@ -71,7 +71,8 @@ def graphed_tokens(vllm_config: Any) -> int:
     """The most tokens of a batch whose attention runs between graphs. It is padded to a graph's
     size, and every batch of that size has its queries and outputs at the same addresses."""
     graphs = vllm_config.compilation_config
-    return graphs.max_cudagraph_capture_size * graphs.cudagraph_mode.has_piecewise_cudagraphs()
+    has_pieces = graphs.cudagraph_mode.has_piecewise_cudagraphs()
+    return graphs.max_cudagraph_capture_size if has_pieces else 0
 
 
 def verifies_adaptively(vllm_config: Any) -> bool:

@@ -124,7 +124,8 @@ class Builder(Dense):
         if attention is None or fast_build or common.causal is not True:  # drafts build fast
             return super().build(common_prefix_len, common, fast_build)
         routing, traffic = attention.routing, self.worker.traffic
-        share = traffic.share(common, routing, self.worker.leads[self._ours[0].kind], self._drafts)
+        lead, pace = self.worker.leads[own := self._ours[0].kind], self.worker.paces.get(own)
+        share = traffic.share(common, routing, lead, self._drafts, pace)
         is_step, self._last_step = self._last_step != traffic.begun, traffic.begun
         basis = is_step and share.pattern and self._rest.basis(common)
         likeness = basis and (attention, share, basis)

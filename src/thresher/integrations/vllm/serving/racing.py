@@ -27,7 +27,7 @@ from thresher.validation import convert
 
 logger = init_logger("vllm.thresher")
 
-FORMAT = {"format": "thresher-race", "version": 3}
+FORMAT = {"format": "thresher-race", "version": 4}
 
 GRAPH_SPLITS = 32
 """What vLLM allows FlashAttention 3 in decode."""

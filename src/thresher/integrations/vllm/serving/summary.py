@@ -64,6 +64,12 @@ def summary(worker: "Worker") -> str:
         lines.append(f"What they do not take runs on vLLM's {' and '.join(dense)}.")
     for kind, attention in worker.attentions.items():
         lines += _steps(attention, worker.leads[kind], compat.draft_tokens(worker.config))
+        if (pace := worker.paces.get(kind)) and pace.graphed < pace.full:
+            lines.append(
+                f"Steps of over {pace.graphed} tokens are dense if they would wait for the host, "
+                f"which takes {pace.between_ms:.2f} ms between layers and {pace.costs.host:.2f} "
+                "to launch our kernels."
+            )
     for reason, names in groups.items():
         labels = (name if (index := layer_index(name)) is None else str(index) for name in names)
         lines.append(f"On vLLM's own kernel ({reason}): layers {', '.join(labels)}.")

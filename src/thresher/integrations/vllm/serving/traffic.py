@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thresher.integrations.vllm import canary
 from thresher.policy.lead import Lead
+from thresher.policy.pace import Pace
 from thresher.policy.routing import LONGEST, NEVER, Routing, route
 from thresher.policy.rule import BLOCK_ROWS, Phase
 
@@ -122,7 +123,14 @@ class Traffic:
             named[[row for row in rows if row < count]] = True
         return named
 
-    def share(self, common: Any, routing: Routing, lead: Lead | None, drafts: int) -> Share:
+    def share(
+        self,
+        common: Any,
+        routing: Routing,
+        lead: Lead | None,
+        drafts: int,
+        pace: Pace | None = None,
+    ) -> Share:
         """Also counts the step, once however many builders ask. Dummy runs are no steps."""
         count, bounds = common.num_reqs, common.seq_lens_cpu_upper_bound
         if common.max_query_len <= routing.max_decode_rows and bounds is not None:
@@ -133,7 +141,8 @@ class Traffic:
         if count == 1 and lead and bounds is not None and not any(self._rows.values()):
             rows, length = common.query_start_loc_cpu.tolist()[1], bounds.tolist()[0]
             if routing.phase(rows, length) is Phase.PREFILL:
-                return self._share_chunk(lead.wins_alone(rows, length))
+                waits = pace and pace.waits([rows], [length])
+                return self._share_chunk(not waits and lead.wins_alone(rows, length))
         asked = self._naming(canary.DENSE, count)
         if bounds is None:
             return Share(True, False, asked if asked.any() else None)
@@ -149,6 +158,9 @@ class Traffic:
             prefill, decode, ours = prefill & ~asked, decode & ~asked, ours & ~asked
         if lead and (wanted := np.count_nonzero(ours)):
             lost = lead.loses(q_lens, kv_lens, prefill, decode, bool(wanted < real))
+            has_chunk = q_lens.max() > routing.max_decode_rows
+            if pace and has_chunk and pace.waits(q_lens.tolist(), kv_lens.tolist()):
+                lost = ours.copy()
             if self._rows[canary.SPARSE]:
                 lost &= ~self._naming(canary.SPARSE, count)
         self._count(routing, q_lens, kv_lens, asked, lost)

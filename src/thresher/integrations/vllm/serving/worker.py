@@ -24,6 +24,7 @@ from thresher.integrations.vllm import compat
 from thresher.integrations.vllm.memory import outside_pools
 from thresher.integrations.vllm.options import Options
 from thresher.integrations.vllm.serving import obstacles, padding, racing
+from thresher.integrations.vllm.serving.between import Between
 from thresher.integrations.vllm.serving.layer import Layer, layer_index
 from thresher.integrations.vllm.serving.summary import summary
 from thresher.integrations.vllm.serving.traffic import Traffic
@@ -32,6 +33,7 @@ from thresher.paging import key_copy
 from thresher.policy.calibration import Calibration
 from thresher.policy.checkpoint import Policy
 from thresher.policy.lead import Lead
+from thresher.policy.pace import Pace
 from thresher.policy.routing import Routing
 from thresher.policy.rule import BLOCK_ROWS, MAX_DECODE_ROWS, SCREENED, DecodeScreen, Phase, Rule
 from thresher.policy.workspace import engine_capacity
@@ -59,6 +61,8 @@ class Worker:
         self.ours: dict[str, Layer] = {}  # those with no obstacle
         self.attentions: dict[object, SparseAttention] = {}  # by kind of layer, where any skips
         self.leads: dict[object, Lead | None] = {}  # the same, None without a race
+        self.paces: dict[object, Pace] = {}  # of those with a race, once vLLM has warmed up
+        self.between = Between()
         self._siblings: dict[object, SparseAttention] = {}
         self._copy_bits = self._wanted_bits()  # 0 without a key copy
         self.no_copy: str | None = None  # why it keeps no key copy, though its rule has one
@@ -87,11 +91,19 @@ class Worker:
             with switched_graphs():
                 return method(*args, **kwargs)
 
+        def warm_up(method: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+            modules = _modules(self.config)
+            with self.between.timing({own.index: modules[n].impl for n, own in self.ours.items()}):
+                result = method(*args, **kwargs)
+            self._find_paces()
+            return result
+
         self._followed = True
         if vllm_worker.device.type == "cuda":
             wrap_function_wrapper(vllm_worker, "determine_available_memory", profile)
             wrap_function_wrapper(vllm_worker.model_runner, "capture_model", capture)
         wrap_function_wrapper(vllm_worker, "load_model", load)
+        wrap_function_wrapper(vllm_worker, "compile_or_warm_up_model", warm_up)
         compat.after_inputs(vllm_worker.model_runner, self.traffic.begin)
         compat.copy_with_pages(vllm_worker.model_runner, self._key_copies)
 
@@ -234,6 +246,15 @@ class Worker:
                 graphed = 0 if layer.fp8 else compat.graphed_tokens(self.config)
                 self.leads[kind] = racing.lead(spec, routing, policy, layers, graphed)
         torch.cuda.empty_cache()
+
+    def _find_paces(self) -> None:
+        """A calibrating engine has no race yet, and so is not judged by its eager steps."""
+        for kind, lead in self.leads.items():
+            if lead and (between := self.between.usual()):
+                hidden_size = self.config.model_config.get_hidden_size()
+                full = self.config.scheduler_config.max_num_batched_tokens
+                graphed = compat.graphed_tokens(self.config)
+                self.paces[kind] = Pace(lead.costs, *between, hidden_size, graphed, full)
 
     def use(self, policy: Policy | None) -> None:
         self.policy = policy
