@@ -157,10 +157,11 @@ class Traffic:
         if self._rows[canary.DENSE]:
             prefill, decode, ours = prefill & ~asked, decode & ~asked, ours & ~asked
         if lead and (wanted := np.count_nonzero(ours)):
-            lost = lead.loses(q_lens, kv_lens, prefill, decode, bool(wanted < real))
             has_chunk = q_lens.max() > routing.max_decode_rows
             if pace and has_chunk and pace.waits(q_lens.tolist(), kv_lens.tolist()):
                 lost = ours.copy()
+            else:
+                lost = lead.loses(q_lens, kv_lens, prefill, decode, bool(wanted < real))
             if self._rows[canary.SPARSE]:
                 lost &= ~self._naming(canary.SPARSE, count)
         self._count(routing, q_lens, kv_lens, asked, lost)
