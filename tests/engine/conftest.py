@@ -61,12 +61,16 @@ class Installation:
         return self.json_of(*arguments, *more, *engine)
 
     def json_of(self, *arguments):
-        command = self.command(*arguments, "--json")
+        return json.loads(self.output_of("-m", "thresher", *arguments, "--json"))
+
+    def output_of(self, *arguments, timeout=400, **variables):
+        """Of its Python, which must succeed."""
+        command, environment = [self.python, *map(str, arguments)], self.environment | variables
         done = subprocess.run(
-            command, env=self.environment, capture_output=True, text=True, timeout=400
+            command, env=environment, capture_output=True, text=True, timeout=timeout
         )
         assert done.returncode == 0, done.stderr[-6000:]
-        return json.loads(done.stdout)
+        return done.stdout
 
     def server_flags(self, **settings):
         settings = self.settings | settings

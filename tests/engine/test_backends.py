@@ -1,7 +1,6 @@
 """Whatever stock vLLM starts, we start, on the same backend. See vllm_backends.py."""
 
 import json
-import subprocess
 from itertools import product
 from pathlib import Path
 
@@ -48,10 +47,7 @@ def families():
 
 
 def run(vllm, script, *arguments):
-    command = vllm.python, Path(__file__).with_name(script), *arguments
-    environment = vllm.environment | {"VLLM_PLUGINS": ""}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-6000:]
+    vllm.output_of(Path(__file__).with_name(script), *arguments, VLLM_PLUGINS="")
 
 
 def walk(vllm, folder):

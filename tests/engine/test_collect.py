@@ -1,18 +1,13 @@
 """The collector's routes in the real vLLM, as far as a CPU can take them."""
 
 import json
-import subprocess
 from pathlib import Path
 
 SCRIPT = Path(__file__).parents[1] / "collect/in_vllm.py"
 
 
 def test_every_route_sets_up_vllm_s_own_layers(vllm, tmp_path):
-    done = subprocess.run(
-        [vllm.python, SCRIPT, tmp_path], env=vllm.environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
-    seen = json.loads(done.stdout.splitlines()[-1])
+    seen = json.loads(vllm.output_of(SCRIPT, tmp_path).splitlines()[-1])
     suffix, dsa_layer = {
         "0.26.0": ("v1", "DeepseekV2MLAAttention"),
         "0.35.0": ("v2", "DeepseekV32Attention"),

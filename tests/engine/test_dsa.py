@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -121,12 +120,8 @@ def test_any_ranks_give_the_tokens_of_transformers(
 @pytest.mark.parametrize("vllm", [slow("0.26.0"), "0.35.0"], indirect=True)
 def test_what_we_do_not_speed_up_keeps_vllm_s_choice(vllm, tmp_path):
     tiny.save_glm(tmp_path)
-    command = vllm.python, Path(__file__).with_name("dsa_choices.py"), tmp_path
-    done = subprocess.run(
-        command, env=vllm.environment, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
-    assert json.loads(done.stdout.splitlines()[-1]) == {
+    printed = vllm.output_of(Path(__file__).with_name("dsa_choices.py"), tmp_path, timeout=300)
+    assert json.loads(printed.splitlines()[-1]) == {
         "Hopper": "ours over FLASH_ATTN_MLA_SPARSE",
         "FP8": "ours over FLASHMLA_SPARSE",
         "float16": "FLASH_ATTN_MLA_SPARSE",
@@ -137,4 +132,4 @@ def test_what_we_do_not_speed_up_keeps_vllm_s_choice(vllm, tmp_path):
         "Ampere in float16": "No valid attention backend",
         "refused on Hopper": "No valid attention backend",
     }
-    assert done.stdout.count("Thresher: DSA runs on vLLM's own kernels") == 4
+    assert printed.count("Thresher: DSA runs on vLLM's own kernels") == 4

@@ -1,7 +1,6 @@
 import json
 import re
 import shlex
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
@@ -174,12 +173,9 @@ def test_a_host_that_is_slow_in_the_warm_up_leaves_a_chunk_dense(
 ):
     settings = json.dumps(vllm.settings | {"max_num_batched_tokens": 2048, "max_model_len": 2048})
     script = Path(__file__).with_name("vllm_pace.py")
-    command = vllm.python, script, model_folder, settings, str(seconds)
-    environment = vllm.environment | {"THRESHER": str(sampled_file)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-6000:]
-    assert f'"{reason}": 2000' in done.stdout
-    between_ms = float(re.search(r"takes (\S+) ms between layers", done.stdout)[1])
+    printed = vllm.output_of(script, model_folder, settings, seconds, THRESHER=str(sampled_file))
+    assert f'"{reason}": 2000' in printed
+    between_ms = float(re.search(r"takes (\S+) ms between layers", printed)[1])
     assert 1000 * seconds < between_ms < 1000 * seconds + 200
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import subprocess
 from itertools import cycle
 from pathlib import Path
 
@@ -155,11 +154,8 @@ def buildable(version):
 def run(vllm, *arguments):
     """With this checkout's package, wherever the engines' environment has installed one from."""
     paths = str(Path(thresher.__file__).parents[1]), vllm.environment["PYTHONPATH"]
-    environment = vllm.environment | {"PYTHONPATH": os.pathsep.join(paths), "VLLM_PLUGINS": ""}
-    command = [vllm.python, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-6000:]
-    return done.stdout
+    variables = {"PYTHONPATH": os.pathsep.join(paths), "VLLM_PLUGINS": ""}
+    return vllm.output_of(*arguments, timeout=600, **variables)
 
 
 def ask(vllm, cases, folder):
