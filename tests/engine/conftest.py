@@ -6,16 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from gpu import vllm_plugins
 
 from thresher.bench.server import Server
 from thresher.integrations.vllm import compat
-
-ENTRY_POINTS = """\
-[vllm.platform_plugins]
-cpu_vllm = cpu_vllm:platform
-[vllm.general_plugins]
-cpu_vllm = cpu_vllm:register
-"""
 
 
 class Installation:
@@ -83,8 +77,7 @@ def vllm(request, tmp_path_factory):
     if "THRESHER_TEST_ENGINES" not in os.environ:
         pytest.skip("needs THRESHER_TEST_ENGINES; see .ci/install-engines")
     folder = tmp_path_factory.mktemp("plugin")
-    metadata = folder / "cpu_vllm-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_vllm\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(ENTRY_POINTS)
+    vllm_plugins.declare(
+        folder, "cpu_vllm", platform={"cpu_vllm": "platform"}, general={"cpu_vllm": "register"}
+    )
     return Installation(Path(os.environ["THRESHER_TEST_ENGINES"]).absolute(), request.param, folder)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from gpu import vllm_plugins
 from torch.overrides import TorchFunctionMode
 
 from thresher.bench.server import Server
@@ -56,10 +57,7 @@ def glm(tmp_path_factory):
 
 
 def serving(vllm, folder, tmp_path, *flags, **variables):
-    metadata = tmp_path / "cpu_dsa-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_dsa\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_dsa = cpu_dsa:register")
+    vllm_plugins.declare(tmp_path, "cpu_dsa", general={"cpu_dsa": "register"})
     paths = vllm.environment["PYTHONPATH"] + os.pathsep + str(tmp_path)
     settings = vllm.server_flags(block_size=64, max_num_batched_tokens=256, max_num_seqs=8)
     command = vllm.command("serve", folder, *settings, *flags)

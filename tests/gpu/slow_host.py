@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import vllm_plugins
 from wrapt import when_imported, wrap_function_wrapper
 
 PROFILE = cProfile.Profile()
@@ -41,11 +42,7 @@ def main():
     args = parser.parse_args()
     plugins = ["slow_down", "drop_check"] if args.no_check else ["slow_down"]
     with TemporaryDirectory() as folder:
-        metadata = Path(folder, "slow_host-0.dist-info")
-        metadata.mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: slow_host\nVersion: 0\n")
-        lines = "[vllm.general_plugins]", *(f"{name} = slow_host:{name}" for name in plugins)
-        (metadata / "entry_points.txt").write_text("\n".join(lines))
+        vllm_plugins.declare(folder, "slow_host", general={name: name for name in plugins})
         paths = folder, str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH")
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
